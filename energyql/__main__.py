@@ -1,0 +1,3 @@
+from energyql.cli import main
+
+main()

@@ -1,0 +1,153 @@
+"""The command line. Results go to standard output, progress to standard error."""
+
+import json
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+import energyql
+from energyql.errors import CheckpointError, CompileError, EnergyQLError
+from energyql.language.check import check as check_text
+from energyql.language.sources import read_model
+from energyql.planning.layout import Structure
+from energyql.planning.plan import Plan
+
+
+def _assignments(_: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is JSON, a data file, or else a label."""
+    found = {}
+    for item in items:
+        name, equals, text = (part.strip() for part in item.partition("="))
+        if not equals or not name:
+            raise click.BadParameter(f"'{item}' is not NAME=VALUE", param=option)
+        try:
+            found[name] = json.loads(text)
+        except ValueError:
+            from energyql.io.readers import read_data
+
+            found[name] = read_data(text) if ".np" in text.lower() else text
+    return found
+
+
+_SET = click.option("--set", "consts", multiple=True, metavar="NAME=VALUE", callback=_assignments, help="Set a const.")
+_DATA = click.option("--data", required=True, help="file.npy, file.npz, file.npz:key or sklearn:digits.")
+_DEVICE = click.option("--device", default="auto", show_default=True, help="cpu, cuda, ...")
+_SEED = click.option("--seed", type=click.IntRange(0, 2**63), help="Make the run repeatable.")
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _plan(model: str, consts: dict[str, Any]) -> Plan:
+    return Plan(Structure(check_text(*read_model(model), consts)))
+
+
+def _loaded(path: str, device: str, seed: int | None) -> "energyql.Model":
+    model = energyql.load(path, device=device)
+    model.seed(seed)
+    return model
+
+
+@click.group()
+@click.version_option(energyql.__version__, prog_name="energyql")
+def commands() -> None:
+    """Boltzmann machines and energy-based models from .eqm files."""
+
+
+@commands.command()
+@click.argument("models", nargs=-1, required=True)
+@_SET
+def check(models: tuple[str, ...], consts: dict[str, Any]) -> None:
+    """Report every mistake in the model files."""
+    failed = False
+    for model in models:
+        try:
+            _plan(model, consts)
+            click.echo(f"{model}: ok")
+        except CompileError as error:
+            click.echo(str(error), err=True)
+            failed = True
+    sys.exit(int(failed))
+
+
+@commands.command()
+@click.argument("model")
+@_SET
+@_JSON
+def explain(model: str, consts: dict[str, Any], as_json: bool) -> None:
+    """Print the samplers and the training stages, and why they were chosen."""
+    plan = _plan(model, consts)
+    click.echo(json.dumps(plan.to_dict(), indent=2) if as_json else str(plan))
+
+
+@commands.command()
+@click.argument("model")
+@_DATA
+@click.option("--out", required=True, help="The checkpoint, written every 10 seconds and at the end.")
+@click.option("--valid", help="Held-out data. By default some rows are set aside.")
+@click.option("--epochs", type=int, help="Passes over the data.")
+@click.option("--seconds", type=float, help="A time budget that the schedule fits itself to.")
+@click.option("--resume", is_flag=True, help="Go on from the checkpoint, if it is there.")
+@_SET
+@_DEVICE
+@_SEED
+def train(model: str, data: str, out: str, resume: bool, consts: dict[str, Any], device: str, seed: int | None, **settings: Any) -> None:
+    """Train a model file, or a bundled model, and save it."""
+    for source in (model, data, data.rpartition(":")[0], settings["valid"] or ""):
+        if os.path.exists(source) and os.path.exists(out) and os.path.samefile(source, out):
+            raise EnergyQLError(f"--out would overwrite '{source}'")
+    trained = energyql.compile(model, consts=consts, device=device, seed=seed)
+    if resume and os.path.exists(out):
+        asked, trained = trained.spec, energyql.load(out, device=device)
+        if not asked.same_model(trained.spec):
+            raise CheckpointError(f"'{out}' holds another model than '{model}' with these consts; leave out --resume to start again")
+    history = trained.fit(data, checkpoint=out, progress=True, **settings)
+    click.echo(f"{history}\nsaved {out}")
+
+
+@commands.command(name="eval")
+@click.argument("checkpoint")
+@_DATA
+@click.option("--effort", type=float, help="About how many seconds an estimate may take.")
+@_JSON
+@_DEVICE
+@_SEED
+def evaluate(checkpoint: str, data: str, effort: float | None, as_json: bool, device: str, seed: int | None) -> None:
+    """Print the mean log-likelihood of the data, in nats per row."""
+    estimate = _loaded(checkpoint, device, seed).log_likelihood(data, effort=effort)
+    click.echo(json.dumps(estimate.to_dict()) if as_json else f"log-likelihood: {estimate}")
+
+
+@commands.command()
+@click.argument("checkpoint")
+@click.option("-n", "count", type=int, default=64, show_default=True, help="How many samples.")
+@click.option("--out", required=True, help="A .png grid or a .npz of every layer.")
+@click.option("--given", multiple=True, metavar="LAYER=VALUE", callback=_assignments, help="Hold a layer fixed.")
+@click.option("--steps", type=int, help="Sweeps. By default, until the chains have mixed.")
+@click.option("--temperature", type=float, default=1.0)
+@_SET
+@_DEVICE
+@_SEED
+def sample(checkpoint: str, count: int, out: str, consts: dict[str, Any], device: str, seed: int | None, **settings: Any) -> None:
+    """Draw samples from a checkpoint, or from a .eqm file whose weights are fixed."""
+    from energyql.io.writers import check_output, write_layers
+
+    if checkpoint.lower().endswith(".eqm"):
+        model = energyql.compile(checkpoint, consts=consts, device=device, seed=seed)
+    elif consts:
+        raise EnergyQLError("--set applies to a .eqm file; a checkpoint keeps the consts that it was trained with")
+    else:
+        model = _loaded(checkpoint, device, seed)
+    check_output(out, model.spec)
+    write_layers(out, model.sample(count, **settings), model.spec)
+    click.echo(f"saved {out}")
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
+    try:
+        commands()
+    except EnergyQLError as error:
+        click.echo(str(error) if isinstance(error, CompileError) else f"error: {error}", err=True)
+        sys.exit(1)

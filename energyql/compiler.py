@@ -1,0 +1,89 @@
+"""From a file, a string or a checkpoint to a Model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from energyql.energy.graph import Energy
+from energyql.energy.proper import Properness
+from energyql.energy.units import Unit
+from energyql.errors import CheckpointError, CompileError, EnergyQLError
+from energyql.io import checkpoint
+from energyql.io.files import PathLike
+from energyql.language.check import check
+from energyql.language.sources import read_model
+from energyql.model import Model
+from energyql.planning.layout import Structure
+from energyql.sampling.kernel import Kernel
+
+Plugins = Mapping[str, type[Unit] | type[Kernel]]
+
+
+def _device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise EnergyQLError(f"cannot use the device '{name}': {str(error).splitlines()[0][:200]}") from None
+
+
+def _energy(text: str, filename: str, consts: Mapping[str, Any] | None, plugins: Plugins | None) -> Energy:
+    plugins = plugins or {}
+    for name, plugin in plugins.items():
+        if not (isinstance(plugin, type) and issubclass(plugin, Unit | Kernel)):
+            raise EnergyQLError(f"the plugin '{name}' must be a subclass of energyql.Unit or energyql.Kernel")
+    units = {name: plugin.kind for name, plugin in plugins.items() if issubclass(plugin, Unit)}
+    values = {k: v.detach().cpu().numpy() if isinstance(v, torch.Tensor) else v for k, v in (consts or {}).items()}
+    return Energy(Structure(check(text, filename, values, units, plugins.keys() - units.keys())), plugins)
+
+
+def compile_string(
+    text: str,
+    *,
+    consts: Mapping[str, Any] | None = None,
+    plugins: Plugins | None = None,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype = torch.float32,
+    seed: int | None = None,
+    filename: str = "<string>",
+) -> Model:
+    """Compile the text of a model. `plugins` names the user's own units and kernels."""
+    if dtype not in (torch.float32, torch.float64):
+        raise EnergyQLError(f"dtype must be torch.float32 or torch.float64, not {dtype}")
+    energy = _energy(text, filename, consts, plugins)
+    model = Model(energy, _device(device), dtype, seed)
+    with torch.no_grad():
+        found = Properness(energy).violation(energy.state(model.params, torch.empty(0, dtype=dtype, device=model.device)))
+    if found:
+        raise energy.spec.error((found[0].place, found[1]))
+    return model
+
+
+def compile(
+    path: PathLike,
+    *,
+    consts: Mapping[str, Any] | None = None,
+    plugins: Plugins | None = None,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype = torch.float32,
+    seed: int | None = None,
+) -> Model:
+    """Compile a `.eqm` file, or the bundled model of that bare name."""
+    text, filename = read_model(path)
+    return compile_string(text, consts=consts, plugins=plugins, device=device, dtype=dtype, seed=seed, filename=filename)
+
+
+def load(path: PathLike, *, plugins: Plugins | None = None, device: str | torch.device = "auto") -> Model:
+    """A saved model, ready to sample or to train on."""
+    saved, where = checkpoint.read(path), _device(device)
+    try:
+        energy = _energy(saved.source, str(path), checkpoint.under("consts", saved.tensors), plugins)
+        model = Model(energy, where, {"float32": torch.float32, "float64": torch.float64}[saved.details["dtype"]], None)
+        model.restore(saved)
+    except CompileError as error:
+        raise CheckpointError(f"the model in '{path}' does not compile; if it has plugins, pass them to load\n{error}") from None
+    except (EnergyQLError, KeyError, TypeError, RuntimeError) as error:
+        raise CheckpointError(f"'{path}' is damaged: {error}") from None
+    return model

@@ -1,0 +1,1 @@
+"""Spec to torch: units, terms and the target distribution."""

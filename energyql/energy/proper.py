@@ -1,0 +1,95 @@
+"""Showing that the present weights make Z infinite, and keeping them where it is finite."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from energyql.energy.expressions import evaluate
+from energyql.energy.gaussian import curvature_along
+from energyql.energy.graph import Energy, stored_in
+from energyql.energy.state import State
+from energyql.energy.target import completed
+from energyql.language.spec import Term
+from energyql.planning.terms import term_degree
+
+_DIRECTLY = 512
+
+
+class Properness:
+    def __init__(self, energy: Energy) -> None:
+        self.energy, spec = energy, energy.spec
+        terms = energy.structure.layout(spec.modelled).terms
+        unbounded = [n for n in spec.modelled if spec.layers[n].kind.quadratic and not spec.layers[n].bounds]
+        # A layer under a term that is more than quadratic may be confined by it, so nothing is shown of that layer.
+        wild = {name for term in terms if term_degree(term, unbounded) > 2 for name in term.layers}
+        tame = [name for name in unbounded if name not in wild]
+        self.curved = [term for term in terms if term_degree(term, tame) == 2]
+        self.names = [name for name in tame if any(name in term.layers for term in self.curved)]
+
+    @property
+    def at_risk(self) -> bool:
+        return bool(self.curved or self.energy.inhibitory)
+
+    def clamp(self, params: Mapping[str, Tensor]) -> None:
+        for term in self.energy.inhibitory:
+            if (name := stored_in(term.weight)) in params:
+                params[name].clamp_(max=0)
+
+    @torch.no_grad()
+    def violation(self, state: State, margin: float = 0.0) -> tuple[Term, str] | None:
+        """A term that makes Z infinite, and why. Terms that other layers gate are judged at the first row of `state`."""
+        for term in self.energy.inhibitory:
+            if (evaluate(term.weight, state) > 0).any():
+                return term, f"Z is infinite: {term} has a positive weight between unbounded counts or values"
+        if self.curved and self._flattest(self._first_row(state)) <= margin + 1e-6:
+            why = f"Z is infinite: {self.curved[-1]} outweighs what confines {', '.join(self.names)}"
+            return self.curved[-1], f"{why}; between gaussian units the spectral norm of the weights must be below 1"
+        return None
+
+    def _first_row(self, state: State) -> State:
+        state = state.with_rows({name: state[name][:1] for name in state}, 1)
+        for name in self.energy.spec.named("input"):
+            state = state if name in state else state.replace({name: state.unit(name).blank()})
+        return completed(state)
+
+    def _flattest(self, state: State) -> float:
+        """The least curvature found in any direction that stays in the support, relative to the units' own."""
+        units = [state.unit(name) for name in self.names]
+        above, below = (torch.cat([u.natural()[side].flatten() for u in units]) for side in (1, -1))
+        one_sided = torch.cat([torch.full((u.layer.size,), u.layer.unit == "rectified") for u in units]).to(above.device)
+
+        def energy(probe: State) -> Tensor:
+            return sum((self.energy.terms[term].energy(probe) for term in self.curved), state.like.new_zeros(()))
+
+        def bend(directions: Tensor) -> Tensor:
+            return curvature_along(energy, state.repeat(len(directions)), self.names, directions, False)
+
+        weakest = above.minimum(below)
+        scale = torch.where(weakest > 0, weakest, 1).rsqrt()
+        if len(scale) <= _DIRECTLY:
+            matrix = (bend(scale.diag()) * scale + (weakest * scale**2).diag()).double()
+            if not matrix.isfinite().all():
+                return -np.inf
+            # Layers with no energy of their own have no natural scale, so each direction gets unit curvature.
+            size = torch.where(weakest > 0, 1, matrix.diagonal().abs().clamp(min=1e-30).rsqrt())
+            matrix, scale = matrix * size * size[:, None], scale * size.to(scale.dtype)
+            # Inhibition between one-sided units cannot be exploited by changing a sign.
+            inhibits = one_sided & one_sided[:, None] & (matrix > 0) & (torch.eye(len(scale), device=scale.device) == 0)
+            vector = torch.linalg.eigh(matrix.masked_fill(inhibits, 0))[1][:, 0].to(scale.dtype)
+        else:
+            from scipy.sparse.linalg import LinearOperator, eigsh
+
+            def multiply(flat: np.ndarray) -> np.ndarray:
+                direction = scale * scale.new_tensor(flat).reshape(1, -1)
+                return (scale * (bend(direction) + weakest * direction))[0].double().cpu().numpy()
+
+            start = np.random.default_rng(0).normal(size=len(scale))
+            operator = LinearOperator((len(scale),) * 2, multiply, dtype=np.float64)
+            vector = scale.new_tensor(eigsh(operator, 1, which="SA", v0=start, tol=1e-3)[1][:, 0])
+        witnesses = torch.stack([vector, -vector])
+        witnesses = torch.where(one_sided, witnesses.clamp(min=0), witnesses)
+        directions = witnesses * scale
+        curvature = (directions * (bend(directions) + torch.where(directions > 0, above, below) * directions)).sum(1)
+        return float((curvature / witnesses.square().sum(1)).nan_to_num(np.inf).min())

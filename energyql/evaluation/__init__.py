@@ -1,0 +1,1 @@
+"""Exact sums, annealing, posteriors and mixing diagnostics."""

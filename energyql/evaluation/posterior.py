@@ -1,0 +1,113 @@
+"""Posterior means of all that the data leaves out."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from energyql.energy.state import State
+from energyql.energy.target import Target, conditioned
+from energyql.errors import EnergyQLError
+from energyql.evaluation import exact, variational
+from energyql.evaluation.exact import Masks
+from energyql.planning.depth import is_belief_network
+from energyql.sampling.annealing import Annealer
+from energyql.sampling.equilibrium import mixing_sweeps, warn_unmixed
+from energyql.sampling.sweep import Sweep, draw_children, draw_factorised, from_parents
+
+METHODS = ("exact", "sampled", "mean_field")
+Means = dict[str, Tensor]
+
+_WORK = 1e7
+_FEWEST_DRAWS, _MOST_DRAWS = 64, 16384
+
+
+def approximate(state: State, masks: Masks, wanted: Collection[str], corrections: Mapping[str, Tensor]) -> Means:
+    """Upward for a belief network, else mean field. Both are differentiable."""
+    target, full = conditioned(state, masks)
+    if is_belief_network(target.layout) and not masks:
+        full = variational.upward(target, full, corrections)[0]
+    else:
+        full = variational.mean_field(target, full)[0]
+    for name in target.layout.barren:
+        full = full.probe({name: from_parents(full, name).mean()})
+    return {name: full.feature(name) for name in wanted}
+
+
+def _sampled(state: State, masks: Masks, wanted: Collection[str], generator: torch.Generator, work: float) -> Means:
+    target, blank = conditioned(state, masks)
+    sweep = Sweep(target, blank, generator)
+    steps, mixed = mixing_sweeps(target, blank, sweep) if target.layout.free else (0, True)
+    thin, (features, products) = min(8, max(1, steps // 16)), target.layout.size
+    each = thin * sweep.cost(target, 1024) / 1024 + features / 500 + products / 100_000
+    draws = int(min(_MOST_DRAWS, max(_FEWEST_DRAWS, work / each / state.rows)))
+    chains = max(4, draws // (64 if mixed else 16))
+    parts = []
+    for rows in torch.arange(state.rows, device=state.like.device).split(max(1, 2**22 // (chains * features))):
+        own, part = target.select(rows), blank.select(rows)
+        if mixed:
+            many = own.repeat(chains)
+            start = draw_factorised(many, part.repeat(chains), generator)
+            start = sweep.run(many, sweep.run(replace(many, adapt=True), start, steps // 2), steps // 2)
+        else:
+            annealer = Annealer(own, part, generator, chains)
+            annealer.prepare(thin=1)
+            result = annealer.run(0.05, work * len(rows) / state.rows)
+            start = result.resampled(chains, generator)
+            if (1 / result.forward.softmax(1).square().sum(1)).mean() < chains / 5:
+                warn_unmixed("annealing did not reach the posterior's modes evenly")
+        parts.append(_averaged(own.repeat(chains), start, sweep, wanted, draws // chains, thin, chains))
+    return {name: torch.cat([part[name] for part in parts]) for name in wanted}
+
+
+def _averaged(target: Target, state: State, sweep: Sweep, wanted: Collection[str], count: int, thin: int, chains: int) -> Means:
+    """Averages of conditional means where they are known, which vary less than the draws."""
+    totals: Means = {}
+    for _ in range(count):
+        state = draw_children(target, sweep.run(target, state, thin), sweep.generator)
+        for name in wanted:
+            if name in target.layout.barren:
+                mean = from_parents(state, name).mean()
+            else:
+                mean = target.conditional(state, name).mean() if target.layout.summable(name) else state.feature(name)
+            totals[name] = totals.get(name, 0) + mean.unflatten(0, (-1, chains)).mean(1) / count
+    return totals
+
+
+def posterior_means(
+    state: State,
+    masks: Masks,
+    wanted: Collection[str],
+    method: str | None,
+    total_rows: int,
+    generator: torch.Generator | None,
+    corrections: Mapping[str, Tensor],
+) -> Means:
+    """In the units of x. Where no exact sum is affordable, sampled if there is a generator and else approximated."""
+    order, parts, left = [], [], []
+    for rows, part, missing in exact.by_pattern(state, masks):
+        target, full = conditioned(part, missing, keep=wanted)
+        plan = exact.affordable(target, total_rows, exact.AFFORDABLE + (4 if method == "exact" else -2))
+        if plan and method in (None, "exact"):
+            means = exact.summed_out(target, full, plan, wanted)[1]
+            order.append(rows)
+            parts.append({name: means[name] if name in means else full.feature(name) for name in wanted})
+        elif method == "exact":
+            raise EnergyQLError(f"the posterior cannot be computed exactly: {exact.why_not_exact(part, missing)}")
+        else:
+            left.append(rows)
+    if left:
+        order.append(torch.cat(left))
+        part, missing = state.select(order[-1]), {name: mask[order[-1]] for name, mask in masks.items()}
+        if generator is None or method == "mean_field":
+            parts.append(approximate(part, missing, wanted, corrections))
+        else:
+            parts.append(_sampled(part, missing, wanted, generator, _WORK * part.rows / total_rows))
+    back, result = torch.cat(order).argsort(), {}
+    for name in wanted:
+        pieces = [part[name].expand(len(rows), *part[name].shape[1:]) for rows, part in zip(order, parts, strict=True)]
+        mean = state.unit(name).value(pieces[0] if not masks else torch.cat(pieces)[back])
+        observed = name in masks and not state.unit(name).layer.categorical
+        result[name] = torch.where(masks[name], mean, state[name]) if observed else mean
+    return result

@@ -1,0 +1,1 @@
+"""Data binding, readers, writers and checkpoints."""

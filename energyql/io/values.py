@@ -1,0 +1,114 @@
+"""Checking that a layer's cells are values of its unit."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from energyql.errors import DataError
+from energyql.language.spec import Layer
+
+_CHUNK_CELLS = 2**20
+
+
+@dataclass(frozen=True)
+class Column:
+    layer: Layer
+    # [rows, units], as the user gave them.
+    cells: Tensor
+    # A cell times scale plus shift is the unit's value; for binary and spin units, the probability of a 1.
+    scale: float = 1.0
+    shift: float = 0.0
+    fractional: bool = False
+    has_missing: bool = False
+    # A valid cell, to stand where one is missing.
+    filler: float = 0.0
+
+    def missing(self, cells: Tensor) -> Tensor:
+        return _missing(cells, self.layer)
+
+
+def _missing(cells: Tensor, layer: Layer) -> Tensor:
+    return cells.isnan() | (cells == -1) if layer.categorical else cells.isnan()
+
+
+@dataclass
+class _Survey:
+    low: float = math.inf
+    high: float = -math.inf
+    whole: bool = True
+    has_zero: bool = False
+    has_missing: bool = False
+
+
+def _survey(cells: Tensor, layer: Layer) -> _Survey:
+    found = _Survey()
+    for chunk in cells.split(max(1, _CHUNK_CELLS // layer.size)):
+        low, high = map(float, chunk.aminmax())
+        if math.isnan(low) or (layer.categorical and low < 0):
+            present = chunk[~_missing(chunk, layer)]
+            found.has_missing |= present.numel() < chunk.numel()
+            if not present.numel():
+                continue
+            chunk, (low, high) = present, map(float, present.aminmax())
+        found.low, found.high = min(found.low, low), max(found.high, high)
+        if layer.kind.discrete and found.whole and chunk.is_floating_point():
+            found.whole = not any(map(float, chunk.frac().aminmax()))
+        found.has_zero |= layer.unit == "spin" and not chunk.all()
+    return found
+
+
+def _support(layer: Layer) -> tuple[float, float, str]:
+    """The least and greatest value of the unit, and how to say that."""
+    if layer.unit in ("binary", "spin"):
+        return (0, 1, "0 to 1") if layer.unit == "binary" else (-1, 1, "-1 or +1")
+    if layer.states:
+        return 0, layer.states - 1, f"whole numbers from 0 to {layer.states - 1}"
+    if layer.unit in ("poisson", "multinomial"):
+        return 0, math.inf, "whole numbers from 0 up"
+    if layer.bounds:
+        return *layer.bounds, f"{layer.bounds[0]:g} to {layer.bounds[1]:g}"
+    return (0, math.inf, "0 and above") if layer.unit == "rectified" else (-math.inf, math.inf, "finite numbers")
+
+
+def _fix(layer: Layer, found: _Survey) -> str:
+    if math.isinf(found.low) or math.isinf(found.high):
+        return "mark a missing cell with NaN"
+    if layer.unit in ("binary", "spin") or layer.bounds:
+        top = 255 if found.low >= 0 and 16 < found.high <= 255 else found.high
+        spins = ", or use spin units" if layer.unit == "binary" and (found.low, found.high) == (-1, 1) else ""
+        return f"give the data's scale on the layer: with range=[{min(found.low, 0):g}, {top:g}]{spins}"
+    if layer.states and found.whole and found.low >= 0:
+        shift = "number the categories from 0, or " if layer.categorical and found.low > 0 else ""
+        return f"{shift}declare {layer.unit}({found.high + layer.categorical:g})"
+    return "use gaussian units for real values"
+
+
+@torch.no_grad()
+def checked(cells: Tensor, layer: Layer, dtype: torch.dtype) -> Column:
+    if cells.is_complex():
+        raise DataError(f"the data for layer '{layer.name}' is complex; units take real values")
+    found, (least, most, words) = _survey(cells, layer), _support(layer)
+    two_state = layer.unit in ("binary", "spin")
+    states = two_state and found.whole and found.low >= least and found.high <= 1 and not found.has_zero
+    low, high = (least, most) if states or not layer.range else layer.range
+    largest = torch.finfo(dtype).max
+    whole = layer.states is not None and not two_state or layer.unit in ("poisson", "multinomial")
+    spins = layer.unit == "spin" and not layer.range and not states
+    if found.low < max(low, -largest) or found.high > min(high, largest) or (whole and not found.whole) or spins:
+        values = f"{low:g} to {high:g}, its range" if layer.range else words
+        for first in range(0, len(cells), max(1, _CHUNK_CELLS // layer.size)):
+            chunk = cells[first : first + max(1, _CHUNK_CELLS // layer.size)].double()
+            wrong = (chunk < max(low, -largest)) | (chunk > min(high, largest))
+            wrong |= chunk.abs() != 1 if spins else (chunk.frac() != 0) & whole
+            for row, unit in (wrong & ~_missing(chunk, layer)).nonzero()[:1].tolist():
+                cell = f"layer '{layer.name}', row {first + row}, cell {unit}"
+                raise DataError(f"{cell} is {chunk[row, unit]:g}, but the layer takes {values}; {_fix(layer, found)}")
+    if found.has_missing and layer.role == "input":
+        row = int(_missing(cells, layer).any(1).nonzero()[0])
+        raise DataError(f"layer '{layer.name}', row {row}: an input cannot be missing; make the layer visible to model it")
+    start, end = (0, 1) if two_state else layer.bounds or (0, 0)
+    scale = (end - start) / (high - low) if end > start else 1.0
+    shift = start - low * scale if end > start else 0.0
+    return Column(layer, cells, scale, shift, two_state and not states, found.has_missing, min(max(0, low), high) if not two_state else low)

@@ -1,0 +1,1 @@
+"""Text to Spec. Never imports torch."""

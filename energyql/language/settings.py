@@ -1,0 +1,65 @@
+"""The keywords of `fit` that a model file can set too, and their checks."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from energyql.errors import suggest
+from energyql.language.spec import Spec
+
+METHODS = ("pcd", "cd", "pt", "ptt", "exact", "pseudolikelihood")
+PRETRAINING = ("greedy", "dbm", "none", "only")
+OPTIMIZERS = ("sgd", "adam")
+KERNELS = ("gibbs", "enumeration", "discrete_langevin", "mala", "hmc")
+
+
+class SettingError(Exception):
+    """A wrong value; the caller knows whether it came from a file or from Python."""
+
+
+def _amount(key: str, value: Any, least: float = 0, *, strict: bool = True) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise SettingError(f"{key} must be a number, not {value!r}")
+    if float(value) < least or (strict and float(value) == least):
+        raise SettingError(f"{key} must be {'above' if strict else 'at least'} {least}, not {float(value):g}")
+    return float(value)
+
+
+def count(key: str, value: Any, least: int = 1) -> int:
+    amount = _amount(key, value, least, strict=False)
+    if not amount.is_integer():
+        raise SettingError(f"{key} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def _word(key: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError(f"unknown {key} {value!r}{suggest(str(value), choices)}")
+    return value
+
+
+def _words(key: str, value: Any, choices: tuple[str, ...]) -> list[str]:
+    return [_word(key, item, choices) for item in (value if isinstance(value, list | tuple | set) else [value])]
+
+
+def _frozen(value: Any, spec: Spec) -> list[str]:
+    names = _words("parameter", value, (*spec.params, *spec.layers, *spec.weights))
+    tied = {param for name in names if name in spec.weights for param in spec.weights[name].params}
+    return [name for name, param in spec.params.items() if name in names or name in tied or param.layer in names]
+
+
+SETTINGS: dict[str, Callable[[Any, Spec], Any]] = {
+    "method": lambda value, _: _word("method", value, METHODS),
+    "optimizer": lambda value, _: _word("optimizer", value, OPTIMIZERS),
+    "pretrain": lambda value, _: _word("kind of pretraining", value, PRETRAINING),
+    "epochs": lambda value, _: count("epochs", value, 0),
+    "steps": lambda value, _: count("steps", value),
+    "chains": lambda value, _: count("chains", value),
+    "batch_size": lambda value, _: count("batch_size", value),
+    "seconds": lambda value, _: _amount("seconds", value),
+    "lr": lambda value, _: _amount("lr", value, strict=False),
+    "generative": lambda value, _: _amount("generative", value, strict=False),
+    "predict": lambda value, spec: _words("visible layer", value, spec.named("visible")),
+    "freeze": _frozen,
+}

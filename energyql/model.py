@@ -1,0 +1,304 @@
+"""The object that users hold."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from energyql import arguments
+from energyql.energy.expressions import evaluate
+from energyql.energy.graph import Energy
+from energyql.energy.proper import Properness
+from energyql.energy.state import State
+from energyql.energy.target import Target, conditioned
+from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
+from energyql.evaluation import exact, posterior
+from energyql.evaluation.likelihood import Estimate, Evaluator
+from energyql.evaluation.trace import Trace
+from energyql.io import checkpoint as files
+from energyql.io.checkpoint import prefixed, under
+from energyql.io.data import bind
+from energyql.io.files import PathLike
+from energyql.language.settings import SETTINGS, SettingError
+from energyql.planning.plan import Plan
+from energyql.sampling import draw
+from energyql.sampling.annealing import Starts
+from energyql.training.fit import History, Run
+from energyql.training.reporting import Reporter
+
+# log2 of the work up to which `free_energy` sums exactly; it has no estimate to fall back on.
+_FREE_ENERGY_WORK = 35
+
+
+class Model(nn.Module):
+    """A compiled `.eqm` model. Make one with `compile`, `compile_string` or `load`."""
+
+    _like: Tensor
+
+    def __init__(self, energy: Energy, device: torch.device, dtype: torch.dtype, seed: int | None) -> None:
+        super().__init__()
+        self.spec, self.plan = energy.spec, Plan(energy.structure)
+        self._energy, self._properness = energy, Properness(energy)
+        self.register_buffer("_like", torch.empty(0, dtype=dtype, device=device), persistent=False)
+        self._random = torch.Generator(device)
+        self.seed(seed)
+        # torch allows no dot in a parameter's name, and a layer may be named like an attribute.
+        self.weights = nn.ParameterDict()
+        with torch.no_grad():
+            for name, value in energy.initial_params(self._like, self._random).items():
+                self.weights[_key(name)] = nn.Parameter(value, self.spec.params[name].learn)
+        # Parameters that the first `fit` may still set from the data; None once it has run, or after loading.
+        self._open: set[str] | None = {name for name, param in self.spec.params.items() if param.init is None}
+        self._learned: dict[str, Tensor] = {}
+        self._unfinished: tuple[dict[str, Any], dict[str, Tensor]] | None = None
+        self._run: Run | None = None
+        self.history = History()
+
+    @property
+    def params(self) -> Mapping[str, nn.Parameter]:
+        return MappingProxyType({name: self.weights[_key(name)] for name in self.spec.params})
+
+    @property
+    def device(self) -> torch.device:
+        return self._like.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._like.dtype
+
+    def extra_repr(self) -> str:
+        return "\n".join(f"{layer.role} {name}: {layer.unit}{list(layer.shape)}" for name, layer in self.spec.layers.items())
+
+    def _generator(self) -> torch.Generator:
+        if self._random.device != self.device:
+            seed = int(torch.randint(2**62, (), generator=self._random, device=self._random.device))
+            self._random = torch.Generator(self.device).manual_seed(seed)
+        return self._random
+
+    def _base(self, normalised: bool = True) -> State:
+        """A state with the present parameters. Unless told otherwise, they must define a distribution."""
+        base = self._energy.state(self.params, self._like)
+        for name, value in base.params.items():
+            if not math.isfinite(value.detach().sum()) and not value.isfinite().all():
+                raise EnergyQLError(f"the parameter '{name}' holds NaN or infinity")
+        if normalised and self._properness.at_risk and (found := self._properness.violation(base)):
+            raise InfinitePartitionError(found[1])
+        return base
+
+    def _kept(self, prefix: str) -> dict[str, Tensor]:
+        found = under(prefix, self._learned)
+        return {name: value.to(self._like if value.is_floating_point() else self.device) for name, value in found.items()}
+
+    def _starts(self) -> Starts:
+        return [found for found in (self._kept("frozen/reservoir") or self._kept("chains"),) if found]
+
+    def _evaluator(self, seconds: float | None) -> Evaluator:
+        evaluator = Evaluator(self._generator(), self._starts(), self._kept("recognition"))
+        return evaluator if seconds is None else evaluator.with_work(1e6 * arguments.positive("effort", seconds))
+
+    def seed(self, seed: int | None = None) -> None:
+        """Restart the model's own generator, from that seed or at random."""
+        self._random.manual_seed(self._random.seed() if seed is None else arguments.count("seed", seed, 0) % 2**64)
+
+    @torch.no_grad()
+    def set_params(self, values: Mapping[str, Any]) -> None:
+        """Set some parameters. If any name, shape or value is wrong, none is set."""
+        for name, value in arguments.parameters(values, self.params).items():
+            self.params[name].copy_(value)
+            if self._open is not None:
+                self._open.discard(name)
+
+    def coupling(self, name: str) -> Tensor:
+        """A coupling's weight as the energy uses it: symmetrised, tied or factorised."""
+        if name not in self.spec.weights:
+            raise EnergyQLError(f"the model has no coupling '{name}'{suggest(name, self.spec.weights)}")
+        with torch.no_grad():
+            return evaluate(self.spec.weights[name], self._base(False))[0].clone(memory_format=torch.contiguous_format)
+
+    def energy(self, state: Any) -> Tensor:
+        """E for each row of a state that holds every layer. Differentiable."""
+        base = self._base(False)
+        full, masks = bind(state, base, single=True).batch(base)
+        for name in [*masks, *(name for name in self.spec.layers if name not in full)]:
+            raise DataError(f"energy needs every cell of every layer, and '{name}' lacks some; free_energy sums those out")
+        return arguments.defined(Target(self._energy.structure.layout(())).potential(full), "the energy")
+
+    def free_energy(self, data: Any) -> Tensor:
+        """-log of exp(-E) summed exactly over all that the data leaves out, for each row. Differentiable."""
+        base = self._base(False)
+        rows, parts = bind(data, base), []
+        for state, masks in rows.batches(base):
+            result = state.like.new_zeros(state.rows)
+            for index, part, missing in exact.by_pattern(state, masks):
+                target, full = conditioned(part, missing)
+                plan = exact.affordable(target, len(rows), _FREE_ENERGY_WORK)
+                if plan is None:
+                    why = exact.why_not_exact(part, missing)
+                    raise EnergyQLError(f"the free energy cannot be summed exactly: {why}; log_likelihood estimates it")
+                result = result.index_put((index,), -exact.summed_out(target, full, plan)[0].to(self.dtype))
+            parts.append(result)
+        return arguments.defined(torch.cat(parts), "the free energy")
+
+    def _posterior(self, data: Any, layers: Collection[str] | str | None, method: str | None, sampled: bool) -> dict[str, Tensor]:
+        base = self._base(False)
+        rows = bind(data, base)
+        left_out = [name for name in self.spec.modelled if name not in rows.columns or rows.columns[name].has_missing]
+        wanted = left_out if layers is None else arguments.layer_names(layers, self.spec)
+        generator, corrections = self._generator() if sampled else None, self._kept("recognition")
+        parts = [
+            posterior.posterior_means(state, masks, wanted, method, len(rows), generator, corrections)
+            for state, masks in rows.batches(base)
+        ]
+        return {name: arguments.defined(torch.cat([part[name] for part in parts]), f"the mean of '{name}'") for name in wanted}
+
+    @torch.no_grad()
+    def infer(
+        self, data: Any, *, layers: Collection[str] | str | None = None, cells: Any = None, method: str | None = None
+    ) -> dict[str, Tensor]:
+        """The posterior mean of each layer that the data leaves out, whole or in part; for a categorical, probabilities."""
+        method = method and arguments.choice("method", method, posterior.METHODS)
+        if cells is None:
+            return self._posterior(data, layers, method, sampled=True)
+        chosen = arguments.cell_index(cells, layers, self.spec)
+        means = self._posterior(data, list(chosen), method, sampled=True)
+        return {name: arguments.picked(means[name], self.spec.layers[name], index) for name, index in chosen.items()}
+
+    def forward(self, data: Any, layers: Collection[str] | str | None = None) -> dict[str, Tensor]:
+        """`infer` as a differentiable pass: exact where that is cheap, else upward (DBN) or mean field (DBM)."""
+        return self._posterior(data, layers, None, sampled=False)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        n: int,
+        *,
+        given: Any = None,
+        steps: int | None = None,
+        init: Any = None,
+        temperature: float = 1.0,
+        schedule: Mapping[str, Any] | None = None,
+        method: str | None = None,
+    ) -> dict[str, Tensor]:
+        """The last states of n chains. Without `steps` they run until they have mixed, and warn if they have not."""
+        n, steps = arguments.count("n", n), None if steps is None else arguments.count("steps", steps, 0)
+        base, generator = self._base(not given), self._generator()
+        levels = arguments.levels(schedule, temperature, base, n)
+        state, masks = arguments.given_state(given, levels[0][1], base, n, generator)
+        start = arguments.initial_values(init, state, n, generator)
+        if method is not None and (steps is not None or init is not None or schedule or state.rows > 1 or not temperature):
+            raise EnergyQLError("tempering chooses its own steps and starts, and needs one row of given and a temperature above 0")
+        method = method and arguments.choice("method", method, ("pt", "ptt"))
+        if method == "ptt":
+            final = draw.along_trajectory(state, masks, temperature, n, self._kept("frozen/params"), self._kept("frozen/reservoir"), generator)
+        else:
+            final = draw.final_states(state, masks, n, start, levels, steps, generator, self._starts(), method)
+        return {name: arguments.drawn(final[name], name) for name in self.spec.layers}
+
+    @torch.no_grad()
+    def mcmc(
+        self, *, chains: int = 4, draws: int = 1000, warmup: int | None = None, given: Any = None, temperature: float = 1.0
+    ) -> Trace:
+        """Every sweep of a few long chains, after a warm-up of as many."""
+        chains, draws = arguments.count("chains", chains), arguments.count("draws", draws)
+        warmup = max(draws, 200) if warmup is None else arguments.count("warmup", warmup, 0)
+        state, masks = arguments.given_state(given, {}, self._base(not given), chains, self._generator())
+        target, state = conditioned(state, masks, arguments.positive("temperature", temperature))
+        times = chains // state.rows
+        trace = draw.long_chains(target.repeat(times), state.repeat(times), draws, warmup, self._generator(), self._starts())
+        return Trace({name: arguments.drawn(values, name) for name, values in trace.items()})
+
+    @torch.no_grad()
+    def log_partition(self, *, given: Any = None, temperature: float = 1.0, effort: float | None = None) -> Estimate:
+        """log Z, for each row of the inputs in `given`. `effort` is about how many seconds an estimate may take."""
+        state, masks = arguments.given_state(given, {}, self._base(), None, self._generator())
+        return self._evaluator(effort).log_partition(state, arguments.positive("temperature", temperature), masks)
+
+    @torch.no_grad()
+    def log_likelihood(self, data: Any, *, method: str | None = None, effort: float | None = None) -> Estimate:
+        """The mean of log p(row), in nats. `method="variational"` uses the mean-field or upward bound on log p*."""
+        base, bound = self._base(), bool(method and arguments.choice("method", method, ("variational",)))
+        rows = bind(data, base)
+        # Probabilities are drawn alike in every call, so that two models are scored on the same rows.
+        batches = rows.batches(base, torch.Generator(self.device).manual_seed(0))
+        return self._evaluator(effort).log_likelihood(batches, len(rows), bound)
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        valid: Any = None,
+        weights: Any = None,
+        epochs: int | None = None,
+        seconds: float | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        method: str | None = None,
+        steps: int | None = None,
+        chains: int | None = None,
+        optimizer: str | None = None,
+        pretrain: str | None = None,
+        predict: str | Sequence[str] | None = None,
+        generative: float | None = None,
+        freeze: str | Iterable[str] = (),
+        checkpoint: PathLike | None = None,
+        callbacks: Sequence[Callable[["Model", dict[str, Any]], Any]] = (),
+        progress: bool | None = None,
+    ) -> History:
+        """Train by maximum likelihood. What is left as None is chosen, and adapted, for you."""
+        asked = {key: value for key, value in locals().items() if key in SETTINGS and value not in (None, ())}
+        try:
+            settings = self.spec.train | {key: SETTINGS[key](value, self.spec) for key, value in asked.items()}
+        except SettingError as error:
+            raise TrainingError(str(error)) from None
+        with torch.enable_grad():
+            base = self._base()
+        rows, held_out = bind(data, base), None if valid is None else bind(valid, base)
+        untouched = [name for name in self._open or () if not (self.spec.params[name].layer and self.params[name].any())]
+        fresh = self._open is not None and self._open.issuperset(name for name, p in self.spec.params.items() if not p.layer)
+        run = Run(base, rows if weights is None else rows.weighted(weights), held_out, settings, fresh, self._generator())
+        if self._unfinished and self._unfinished[0]["shape"] == run.details["shape"]:
+            run.resume(*self._unfinished)
+        save = None if checkpoint is None else lambda: self.save(checkpoint)
+        if save:
+            # A path that cannot be written should fail now, not after the work.
+            save()
+        report = Reporter(run, save, [lambda record, call=call: call(self, record) for call in callbacks], progress)  # type: ignore[misc]
+        self._run, self._open, self._unfinished = run, None, None
+        try:
+            run.go(self._learned, sorted(set(untouched).difference(settings.get("freeze", ()))), report, bool(callbacks))
+        except KeyboardInterrupt:
+            self._unfinished = run.saved()
+            raise
+        finally:
+            report.bar.close()
+            self._run, self.history = None, run.history
+            if save:
+                save()
+        return self.history
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, atomically: the source, consts, parameters and training state."""
+        details, run = self._run.saved() if self._run else self._unfinished or (None, {})
+        tensors = prefixed("consts", {name: torch.tensor(value) for name, value in self.spec.consts.items()})
+        tensors |= prefixed("params", dict(self.params)) | prefixed("learned", self._learned) | prefixed("run", run)
+        tensors[f"generator/{self._random.device.type}"] = self._random.get_state()
+        about = {"dtype": str(self.dtype).removeprefix("torch."), "history": self.history, "run": details}
+        files.write(path, files.Checkpoint(self.spec.source, tensors, about))
+
+    def restore(self, checkpoint: files.Checkpoint) -> None:
+        """Take on a checkpoint's parameters and training state."""
+        tensors = {name: value.to(self.device) for name, value in checkpoint.tensors.items()}
+        if missing := set(self.params).difference(under("params", tensors)):
+            raise EnergyQLError(f"the parameter '{min(missing)}' is missing")
+        self.set_params(under("params", tensors))
+        self._open, self._learned, self.history = None, under("learned", tensors), History(checkpoint.details["history"])
+        self._unfinished = checkpoint.details["run"] and (checkpoint.details["run"], under("run", tensors))
+        if (state := checkpoint.tensors.get(f"generator/{self.device.type}")) is not None:
+            self._random.set_state(state)
+
+
+def _key(name: str) -> str:
+    return f"/{name.replace('.', '/')}"

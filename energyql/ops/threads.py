@@ -1,0 +1,55 @@
+"""Compiling entry points, and sharing the cores with torch."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import cast
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from energyql.ops.simd import Kernel
+
+# Work, in vector operations, below which waking other threads costs more than it saves.
+_WORTH_SHARING = 20_000
+_OWNER = os.getpid()
+_POOL = threading.Lock()
+
+
+def entry(function: Kernel) -> Kernel:
+    """Compile a function that Python calls, cached on disk where anything is writable."""
+    compiled = numba.njit(nogil=True, parallel=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(Kernel, compiled)
+
+
+def pieces(work: float) -> int:
+    """How many pieces to cut that much work into."""
+    return 1 if work < _WORTH_SHARING else int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+
+
+@contextmanager
+def pool(wanted: int) -> Iterator[bool]:
+    """Whether this call may use Numba's threads. A forked child or a second caller would die in them."""
+    count = torch.get_num_threads()
+    shared = wanted > 1 and os.getpid() == _OWNER and sys.platform != "darwin" and _POOL.acquire(blocking=False)
+    try:
+        if shared:
+            numba.set_num_threads(wanted)
+        yield shared
+    finally:
+        if shared:
+            _POOL.release()
+        # Numba's OpenMP layer resets the count that torch reads.
+        if torch.get_num_threads() != count:
+            torch.set_num_threads(count)
+
+
+def zeros(*shape: int) -> NDArray[np.float32]:
+    """A float32 array that starts on a cache line, as torch's do and NumPy's need not."""
+    return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()

@@ -1,0 +1,1 @@
+"""Spec to Plan. Never imports torch."""

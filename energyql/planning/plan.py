@@ -1,0 +1,162 @@
+"""What the compiler decided, and why."""
+
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from energyql.language.spec import Coupling
+from energyql.planning import pretraining
+from energyql.planning.depth import is_belief_network, not_multilinear
+from energyql.planning.layout import Block, Structure
+from energyql.planning.pretraining import Shallow
+from energyql.planning.proper import refuse_improper
+from energyql.planning.terms import Bias, products
+
+# A positive phase lists at most 2^this states a row.
+LISTED_IN_TRAINING = 7
+
+_NEGATIVE = {
+    "pcd": "persistent chains",
+    "cd": "chains restarted at the data",
+    "pt": "parallel tempering",
+    "ptt": "chains that swap with frozen copies of the model",
+    "exact": "the exact sum over all states",
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    method: str
+    layers: tuple[str, ...]
+    reason: str
+    # How hidden layers are filled in for the data: exact, mean_field, up_down or sampled.
+    positive: str = "exact"
+    # Of the time or work that `fit` has.
+    share: float = 1.0
+    shallow: Shallow | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        scales = {name: float(scale) for name, scale in self.shallow.scales.items()} if self.shallow else {}
+        found = {"method": self.method, "layers": list(self.layers), "reason": self.reason}
+        return found | {"pretraining": bool(self.shallow), "posterior": self.positive, "scaling": scales, "share": self.share}
+
+
+def default_optimizer(structure: Structure, positive: str) -> str:
+    """Plain centred SGD suits dense weights between bounded units; anything else has scales that Adam evens out."""
+    plain = all(
+        isinstance(term, Bias)
+        or (isinstance(term, Coupling) and term.kind == "dense" and term.plain and len(term.layers) == 2 and pretraining.weight_name(term))
+        for term in structure.terms
+    )
+    return "sgd" if plain and all(layer.switch for layer in structure.spec.layers.values()) else "adam"
+
+
+def positive_phase(structure: Structure) -> tuple[str, str]:
+    hidden = structure.spec.named("hidden")
+    layout, names = structure.layout(hidden), ", ".join(hidden)
+    elimination = layout.elimination()
+    if not hidden:
+        return "exact", "there is no hidden layer"
+    if elimination and not elimination.enumerated:
+        return "exact", f"{names} can be summed out given the data"
+    if pretraining.deep_kind(structure) == "dbm":
+        return "mean_field", f"{names} form an undirected tree, so mean field gives their posterior"
+    if elimination and elimination.log_states <= LISTED_IN_TRAINING:
+        return "exact", f"{names} can be summed out given the data, by listing the states of {', '.join(elimination.enumerated)}"
+    if is_belief_network(layout):
+        return "up_down", f"{names} reach the data through directed couplings, so up-down training learns an upward pass"
+    blocker = not_multilinear(layout)
+    why = f"{blocker} is not linear in each unit" if blocker else "they are coupled"
+    return "sampled", f"{names} cannot be summed out ({why}), so each row keeps a chain on its posterior"
+
+
+def _pretraining_stage(shallow: Shallow, kind: str, share: float) -> Stage:
+    lower, upper = ", ".join(shallow.lower), ", ".join(shallow.upper)
+    reason = f"pretrain {upper} on {lower} as a shallow model"
+    scaled = [f"the input to {name} is scaled by {scale}" for name, scale in shallow.scales.items() if scale != 1]
+    if scaled:
+        reason += f"; {' and '.join(scaled)}, as the deep model has more neighbours there and would count evidence twice"
+    elif kind == "dbn":
+        reason += "; a better prior for a layer raises the bound on the likelihood"
+    method = "cd" if any(len(copies) > 1 for copies in shallow.replicas.values()) else "pcd"
+    return Stage(method, shallow.lower + shallow.upper, reason, share=share, shallow=shallow)
+
+
+def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
+    """The training stages under those keywords of `fit`."""
+    spec, kind = structure.spec, pretraining.deep_kind(structure)
+    asked, method = settings.get("pretrain"), settings.get("method", "pcd")
+    positive, why = positive_phase(structure)
+    if method == "pseudolikelihood":
+        reason = f"each unit's likelihood given the others needs no chains: {why}"
+    else:
+        per_row = method == "pcd" and spec.named("input")
+        chains = "one persistent chain for each row's inputs" if per_row else _NEGATIVE[method]
+        reason = f"maximum likelihood with {chains}: {why}"
+    if predict := settings.get("predict"):
+        reason += f"; the loss is mainly -log p({', '.join(predict)} | the rest)"
+    frozen = {*settings.get("freeze", ()), *(name for name, param in spec.params.items() if not param.learn)}
+    shallows = []
+    if kind and asked != "none" and (asked or method not in ("exact", "pseudolikelihood")):
+        corrected = asked == "dbm" or (kind == "dbm" and asked != "greedy")
+        shallows = pretraining.shallow_models(structure, corrected, settings.get("predict", ()))
+        if not asked and any(frozen.intersection(shallow.weights) for shallow in shallows):
+            shallows = []
+    before = 0.0 if not shallows else 1.0 if asked == "only" else 0.85 if kind == "dbn" else 0.1
+    sizes = [sum(map(products, shallow.spec.terms)) ** 0.5 for shallow in shallows]
+    found = [_pretraining_stage(s, kind or "", before * size / sum(sizes)) for s, size in zip(shallows, sizes, strict=True)]
+    return found if asked == "only" and found else [*found, Stage(method, spec.modelled, reason, positive, 1 - before)]
+
+
+class Plan:
+    def __init__(self, structure: Structure) -> None:
+        refuse_improper(structure)
+        spec = structure.spec
+        layout = structure.layout(spec.modelled)
+        self.blocks = layout.blocks + [
+            Block((name,), "ancestral", f"{name} is drawn exactly from its parents, {', '.join(sorted(structure.parents[name]))}")
+            for name in layout.barren
+        ]
+        # Overrides must also hold when everything is tempered, or a directed child is observed.
+        _ = structure.layout(spec.modelled, ()).blocks if spec.kernels else None
+        given_data = structure.layout(spec.named("hidden"))
+        self.posterior = given_data.blocks
+        self.stages = stages(structure, spec.train)
+        self.summed_out = layout.summed
+        elimination = layout.elimination()
+        if elimination and not elimination.enumerated:
+            self.partition = "exact, in closed form"
+        elif elimination and elimination.log_states <= 20:
+            self.partition = f"exact where affordable, over 2^{elimination.log_states:.3g} states of {', '.join(elimination.enumerated)}"
+        else:
+            self.partition = "estimated by forward and reverse annealing, as no small set of layers can be listed"
+
+    def to_dict(self) -> dict[str, Any]:
+        def listed(blocks: list[Block]) -> list[dict[str, Any]]:
+            return [{"layers": list(block.layers), "kernel": block.kernel, "reason": block.reason} for block in blocks]
+
+        return {
+            "blocks": listed(self.blocks),
+            "posterior_blocks": listed(self.posterior),
+            "summed_out": list(self.summed_out),
+            "stages": [stage.to_dict() for stage in self.stages],
+            "log_partition": self.partition,
+        }
+
+    def __str__(self) -> str:
+        def section(title: str, items: list[tuple[tuple[str, ...], str, str]]) -> list[str]:
+            lines = [title] if items else []
+            for number, (layers, what, reason) in enumerate(items, start=1):
+                lines += [f"  {number}. {', '.join(layers)}: {what}", textwrap.indent(textwrap.fill(reason, 95), " " * 5)]
+            return lines
+
+        changed = [block for block in self.posterior if all(block.reason != other.reason for other in self.blocks)]
+        return "\n".join(
+            section("Sampling", [(block.layers, block.kernel, block.reason) for block in self.blocks])
+            + section("Sampling, given the data", [(block.layers, block.kernel, block.reason) for block in changed])
+            + section("Training", [(stage.layers, stage.method, stage.reason) for stage in self.stages])
+            + ["log Z", f"  {self.partition}"]
+        )
+
+    __repr__ = __str__

@@ -1,0 +1,1 @@
+"""One kernel a file, and their composition."""

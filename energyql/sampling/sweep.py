@@ -1,0 +1,107 @@
+"""One kernel for each block of a layout, run in turn."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from energyql import ops
+from energyql.energy.couplings import NormaliserTerm
+from energyql.energy.state import State
+from energyql.energy.target import Conditional, Target
+from energyql.planning.schemes import log_states
+from energyql.sampling.discrete_langevin import DiscreteLangevin
+from energyql.sampling.enumeration import Enumeration
+from energyql.sampling.gibbs import Gibbs
+from energyql.sampling.hamiltonian import Hamiltonian, Mala
+from energyql.sampling.kernel import Aux, Kernel
+from energyql.sampling.tuned import TunedGibbs, tuned_kernel
+
+KERNELS: dict[str, type[Kernel]] = {
+    "gibbs": Gibbs,
+    "enumeration": Enumeration,
+    "discrete_langevin": DiscreteLangevin,
+    "mala": Mala,
+    "hmc": Hamiltonian,
+}
+# Sweeps between exact readings of the energy, which the tuned path otherwise tracks by its changes.
+_TRACKED = 256
+
+
+class Sweep:
+    def __init__(self, target: Target, state: State, generator: torch.Generator) -> None:
+        self.generator, layout = generator, target.layout
+        tuned = ops.tuned(state.like.device, state.like.dtype) and not target.greedy
+        whole = tuned_kernel(layout, tuple(name for block in layout.blocks for name in block.layers)) if tuned else None
+        self.kernels: list[Kernel] = [whole] if whole else []
+        for block in () if whole else layout.blocks:
+            kind = state.energy.plugins.get(block.kernel) or KERNELS[block.kernel]
+            self.kernels.append((tuned and tuned_kernel(layout, block.layers)) or kind(block.layers))
+        self.aux: list[Aux] = [kernel.init(target, state) for kernel in self.kernels]
+
+    @property
+    def compiled(self) -> TunedGibbs | None:
+        """The kernel, if one compiled kernel does the whole sweep."""
+        return self.kernels[0] if len(self.kernels) == 1 and isinstance(self.kernels[0], TunedGibbs) else None
+
+    def cost(self, target: Target, chains: int) -> float:
+        """About how many microseconds a sweep takes. It comes from counts, never a clock, so seeded runs repeat."""
+        features, products = target.layout.size
+        if self.compiled:
+            return 0.2 + chains * (features / 2500 + products / 250_000)
+        passes = sum(_passes(kernel, target) for kernel in self.kernels)
+        return passes * (60 + chains * (features / 500 + products / 100_000))
+
+    def run(self, target: Target, state: State, steps: int) -> State:
+        rounds, each = (1, steps) if len(self.kernels) == 1 and steps else (steps, 1)
+        for _ in range(rounds):
+            for kernel, aux in zip(self.kernels, self.aux, strict=True):
+                state = kernel.run(target, state, aux, self.generator, each)
+        return state
+
+    def trace(self, target: Target, state: State, betas: Tensor) -> tuple[State, Tensor]:
+        """One sweep at each row of `betas` [steps, chains or 1]. Returns `Target.gap` after each, [steps, chains]."""
+        gaps = []
+        if kernel := self.compiled:
+            for chunk in betas.split(_TRACKED):
+                falls = np.zeros((len(chunk), state.rows))
+                state = kernel.advance(target, state, self.generator, chunk.float(), falls, len(chunk))
+                fallen = torch.from_numpy(falls).cumsum(0)
+                gaps.append(target.gap(state) + fallen[-1] - fallen)
+            return state, torch.cat(gaps)
+        for beta in betas:
+            state = self.run(target.at(beta), state, 1)
+            gaps.append(target.gap(state))
+        return state, torch.stack(gaps)
+
+
+def _passes(kernel: Kernel, target: Target) -> float:
+    """About how many times a kernel's step evaluates the model."""
+    scheme, layer = target.layout.scheme(kernel.layers[0]), target.layout.spec.layers[kernel.layers[0]]
+    if isinstance(kernel, Gibbs | TunedGibbs):
+        in_turn = scheme.colours is not None and isinstance(kernel, Gibbs)
+        return len(kernel.layers) * (1 if layer.switch else 3) * (int(np.max(scheme.colours)) + 1 if in_turn else 1)
+    if isinstance(kernel, Enumeration):
+        return 3 + float(2 ** log_states(layer)) / 4
+    return 4 * (1 + getattr(kernel, "leaps", 2))
+
+
+def from_parents(state: State, name: str) -> Conditional:
+    """A directed child's conditional given its parents."""
+    terms = state.energy.terms.values()
+    normaliser = next(term for term in terms if isinstance(term, NormaliserTerm) and term.source.child.name == name)
+    return Conditional(state, name, normaliser.natural(state), None)
+
+
+def draw_children(target: Target, state: State, generator: torch.Generator) -> State:
+    """Draw the layers that the target leaves out, from the top down."""
+    for name in target.layout.barren:
+        state = state.replace({name: from_parents(state, name).draw(generator)})
+    return state
+
+
+def draw_factorised(target: Target, state: State, generator: torch.Generator, names: list[str] | None = None) -> State:
+    """Draw free layers from the reference, or if there is none from their own energies."""
+    for name in target.layout.free if names is None else names:
+        natural = target.reference[name] if target.reference else state.unit(name).start()
+        state = state.replace({name: Conditional(state, name, natural, target.masks.get(name)).draw(generator)})
+    return state

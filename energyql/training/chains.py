@@ -1,0 +1,157 @@
+"""The chains that training keeps: shared persistent ones, tempered ones, and one for each row of the data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from energyql.energy.state import State
+from energyql.energy.target import Target, conditioned
+from energyql.io.checkpoint import prefixed, under
+from energyql.sampling import tempering
+from energyql.sampling.equilibrium import equilibrated
+from energyql.sampling.modes import Mixture, Survey, initialised, joined, scattered
+from energyql.sampling.sweep import Sweep
+from energyql.training.task import Knobs, Task
+
+# Updates between surveys of the modes, which give parallel tempering its references.
+_SURVEY_EVERY = 64
+_RESERVOIR = 4096
+# Trajectory tempering freezes a new copy below the first swap rate, and goes back to the last below the second.
+_FREEZE_BELOW, _RETREAT_BELOW = 0.3, 0.1
+
+
+def _kept(target: Target, state: State) -> dict[str, Tensor]:
+    """What a chain must remember: a sweep redraws the summed block first."""
+    return {name: state[name] for name in target.layout.free if name not in target.layout.summed}
+
+
+def _sweep(task: Task, key: str, target: Target, state: State) -> Sweep:
+    """A sweep whose step sizes live in the store."""
+    sweep = Sweep(target, state, task.generator)
+    for kernel, aux in zip(sweep.kernels, sweep.aux, strict=True):
+        aux.update(under(f"aux/{key}/{kernel.layers[0]}", task.store) if aux else {})
+    return sweep
+
+
+def _keep_aux(task: Task, key: str, sweep: Sweep) -> None:
+    for kernel, aux in zip(sweep.kernels, sweep.aux, strict=True):
+        task.store |= prefixed(f"aux/{key}/{kernel.layers[0]}", aux)
+
+
+def advanced(task: Task, key: str, target: Target, state: State, steps: int) -> State:
+    sweep = _sweep(task, key, target, state)
+    state = sweep.run(replace(target, adapt=True), state, steps)
+    _keep_aux(task, key, sweep)
+    return state
+
+
+def at_data(task: Task, target: Target, blank: State) -> State:
+    """Chains started at random rows of the data."""
+    rows = torch.randint(len(task.data), (blank.rows,), generator=task.generator, device=task.like.device).cpu()
+    return initialised(target, blank, task.data.batch(blank, rows, task.generator)[0], task.generator)
+
+
+def recalled(task: Task, key: str, rows: int) -> tuple[Target, State]:
+    """The chains under that key, or new ones."""
+    target, blank = conditioned(task.base().with_rows({}, rows), {})
+    values = under(key, task.store)
+    if values.keys() != _kept(target, blank).keys() or not values:
+        return target, at_data(task, target, blank)
+    count = len(next(iter(values.values())))
+    return target, blank.replace({n: v if count == rows else v[torch.arange(rows) % count] for n, v in values.items()})
+
+
+def remember(task: Task, key: str, target: Target, state: State) -> None:
+    task.store |= prefixed(key, _kept(target, state))
+
+
+def persistent(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:
+    target, state = recalled(task, "chains", task.chains)
+    state = advanced(task, "chains", target, state, knobs.steps)
+    remember(task, "chains", target, state)
+    return target, state
+
+
+def per_row(task: Task, key: str, rows: Tensor, target: Target, state: State, start: Mapping[str, Tensor], steps: int) -> State:
+    """Advance each row's own chain. A row that is new starts at `start`, and gets more sweeps."""
+    spec, key = task.energy.spec, f"rows/{key}"
+    if f"{key}/seen" not in task.store or len(task.store[f"{key}/seen"]) != len(task.data):
+        task.store = {name: value for name, value in task.store.items() if not name.startswith(f"{key}/")}
+        task.store[f"{key}/seen"] = torch.zeros(len(task.data), dtype=torch.bool, device=task.like.device)
+    seen = task.store[f"{key}/seen"][rows]
+    everyone = bool(seen.all())
+    state = state if everyone else initialised(target, state, start, task.generator)
+    for name, value in _kept(target, state).items():
+        if f"{key}/of/{name}" not in task.store:
+            small = spec.layers[name].switch and spec.layers[name].width < 128
+            task.store[f"{key}/of/{name}"] = value.new_zeros(len(task.data), *value.shape[1:], dtype=torch.int8 if small else None)
+        known = seen.view(-1, *[1] * (value.dim() - 1)) & target.masks.get(name, True)
+        state = state.replace({name: torch.where(known, task.store[f"{key}/of/{name}"][rows].to(value.dtype), value)})
+    state = advanced(task, key[5:], target, state, steps if everyone else 2 * steps)
+    task.store[f"{key}/seen"][rows] = True
+    for name, value in _kept(target, state).items():
+        # Observed cells are not stored: a checkpoint must not hold the data.
+        table = task.store[f"{key}/of/{name}"]
+        table[rows] = (value * target.masks[name] if name in target.masks else value).to(table.dtype)
+    return state
+
+
+def _surveyed(task: Task, target: Target, top: State, sweep: Sweep) -> Mixture:
+    """References for the modes that the data and the chains lie in, and for those that scouts find."""
+    data, scouts = at_data(task, target, top), scattered(target, top, task.generator).select(torch.arange(top.rows // 4))
+    everyone = sweep.run(target, joined([data, top, scouts]), 8)
+    return Survey(target, everyone, sweep, 2).mixture(2 * top.rows)
+
+
+def parallel_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:
+    target, state = recalled(task, "ladder/rungs", tempering.RUNGS * task.chains)
+    top, sweep = torch.arange(state.rows - task.chains, state.rows), _sweep(task, "chains", target, state)
+    if update % _SURVEY_EVERY == 0 or "ladder/betas" not in task.store:
+        for name, natural in _surveyed(task, target, state.select(top), sweep).naturals.items():
+            task.store[f"ladder/reference/{name}"] = torch.stack(natural)
+    mixture = Mixture({name: tuple(task.store[f"ladder/reference/{name}"]) for name in target.layout.free})
+    ladder = {key: task.store.get(f"ladder/{key}", value) for key, value in tempering.first_ladder(task.like).items()}
+    # A swap reads every layer, and those that are summed out were not kept.
+    state = initialised(target, state, _kept(target, state), task.generator) if len(mixture) > 1 else state
+    state = tempering.temper(replace(target, adapt=True), state, sweep, mixture, ladder, knobs.steps)[0]
+    task.store |= prefixed("ladder", ladder)
+    remember(task, "ladder/rungs", target, state)
+    remember(task, "chains", target, state := state.select(top))
+    _keep_aux(task, "chains", sweep)
+    return target, state
+
+
+def _freeze(task: Task, target: Target, reservoir: State) -> None:
+    task.store |= prefixed("frozen/params", {name: value.detach().clone() for name, value in task.params.items()})
+    task.store["frozen/rate"] = task.like.new_ones(())
+    remember(task, "frozen/reservoir", target, reservoir)
+
+
+def trajectory_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:
+    """Chains swap with a reservoir of samples from the last frozen copy (Béreux et al. 2025)."""
+    target, reservoir = recalled(task, "frozen/reservoir", _RESERVOIR)
+    sweep = _sweep(task, "chains", target, reservoir)
+    if "frozen/rate" not in task.store:
+        reservoir = equilibrated(target, reservoir.select(torch.arange(1)), _RESERVOIR, task.generator, [reservoir])
+        _freeze(task, target, reservoir)
+    frozen, state = under("frozen/params", task.store), recalled(task, "chains", task.chains)[1]
+    picked = torch.randperm(_RESERVOIR, generator=task.generator, device=task.like.device)[: task.chains]
+    state, _, chance = tempering.exchange(target, state, frozen, reservoir.select(picked[torch.arange(task.chains) % len(picked)]), task.generator)
+    state = advanced(task, "chains", target, state, knobs.steps)
+    rate = task.store["frozen/rate"] = task.store["frozen/rate"].lerp(chance.mean().to(task.like.dtype), 0.3)
+    if rate < _FREEZE_BELOW:
+        reservoir, accepted = tempering.from_reservoir(target, reservoir, frozen, sweep, _RESERVOIR, 12, knobs.steps)
+        if accepted < _RETREAT_BELOW:
+            raise LostTheLadder
+        _freeze(task, target, reservoir)
+    remember(task, "chains", target, state)
+    return target, state
+
+
+class LostTheLadder(Exception):
+    """The model moved too far from its frozen copy for swaps to bridge them."""
+
+
+SHARED = {"pcd": persistent, "pt": parallel_tempered, "ptt": trajectory_tempered}

@@ -1,0 +1,49 @@
+"""Setting the parameters of observed layers from the data's smoothed marginals."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from energyql.energy.state import State, align
+from energyql.energy.units import Moments
+from energyql.io.data import Dataset
+
+_MOST_CELLS = 2**23
+
+
+def _moments(base: State, data: Dataset, name: str) -> Moments:
+    layer = base.energy.spec.layers[name]
+    own = data.without(set(data.columns) - {name})
+    positions = torch.arange(0, len(data), max(1, len(data) // max(4096, _MOST_CELLS // layer.feature.size)))
+    sums, origin = base.like.new_zeros(3, 1, *layer.feature_shape, dtype=torch.float64), None
+    for rows in positions.split(max(1, 2**19 // layer.feature.size)):
+        state, masks = own.batch(base, rows)
+        value = (state.feature(name) if layer.categorical else state[name]).double()
+        weight = align(value.new_ones(len(rows)) if data.weights is None else data.weights[rows].to(value), value)
+        weight = weight * align(~masks[name], value) if name in masks else weight
+        # Sums about a point near the mean keep the variance of a column that lies far from zero.
+        origin = (weight * value).sum(0) / weight.sum(0).clamp(min=1e-300) if origin is None else origin
+        value = value - origin
+        sums[:, 0] += torch.stack([weight.sum(0).expand_as(origin), (weight * value).sum(0), (weight * value * value).sum(0)])
+    count, shift = sums[0], sums[1] / sums[0].clamp(min=1e-300)
+    mean, variance = origin + shift, (sums[2] / count.clamp(min=1e-300) - shift.square()).clamp(min=0)
+    if layer.bias == "channel" and len(layer.shape) > 1:
+        axes = list(range(2, 1 + len(layer.shape)))
+        total = count.sum(axes, keepdim=True).clamp(min=1e-300)
+        pooled = (count * mean).sum(axes, keepdim=True) / total
+        return Moments(pooled, (count * (variance + (mean - pooled).square())).sum(axes, keepdim=True) / total, total)
+    return Moments(mean, variance, count)
+
+
+@torch.no_grad()
+def from_marginals(base: State, data: Dataset, open_names: Collection[str]) -> dict[str, Tensor]:
+    """Values for those of the named parameters that belong to a layer in the data."""
+    spec, values = base.energy.spec, {}
+    state = data.batch(base, torch.arange(1))[0]
+    for layer in data.columns:
+        names = {name[len(layer) + 1 :]: name for name in open_names if spec.params[name].layer == layer}
+        if names:
+            fitted = state.unit(layer).fitted(_moments(base, data, layer))
+            values |= {name: fitted[short].reshape(spec.params[name].shape) for short, name in names.items() if short in fitted}
+    return values

@@ -1,0 +1,91 @@
+"""Scoring a model between cycles of training, and deciding what the next cycle changes."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import torch
+
+from energyql.energy.target import conditioned
+from energyql.evaluation.likelihood import Evaluator
+from energyql.io.checkpoint import under
+from energyql.io.data import Dataset
+from energyql.sampling.modes import Survey
+from energyql.sampling.sweep import Sweep
+from energyql.training import chains
+from energyql.training.task import Knobs, Task
+
+_MOST_ROWS = 2000
+_MOST_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Score:
+    """Mean log-likelihoods, or under `predict` minus the loss; and how far off the estimates may be."""
+
+    train: float
+    valid: float
+    error: float
+
+
+def _some(data: Dataset, count: int) -> Dataset:
+    return data if len(data) <= count else data.subset(torch.linspace(0, len(data) - 1, count).long())
+
+
+@torch.no_grad()
+def score(task: Task, valid: Dataset | None, microseconds: float) -> Score:
+    base, spec = task.base(), task.energy.spec
+    # The same draws every time, so that scores differ by the model and not by chance.
+    generator = torch.Generator(task.like.device).manual_seed(0)
+    starts = [found for found in (under("chains", task.store),) if found]
+    evaluator = Evaluator(generator, starts, under("recognition", task.store), microseconds / 2, 0.1, math.log2(microseconds * 50))
+    layout = task.energy.structure.layout(spec.modelled)
+    costly = spec.named("input") or task.positive != "exact" or task.data.has_missing
+    rows = int(min(_MOST_ROWS, max(64, microseconds / (layout.size[0] / 10 + layout.size[1] / 2000)) if costly else math.inf))
+    parts = [_some(data, rows) for data in (task.data, valid) if data is not None]
+    means, error, generative, shared = [], 0.0, task.generative if task.predict else 1.0, None
+    for part in parts:
+        state, masks = part.batch(base, None, generator)
+        share = replace(evaluator, microseconds=evaluator.microseconds / 2)
+        found = [(1.0, share.log_marginal(state, masks, len(part), bound=task.positive == "mean_field" and not masks))]
+        if task.predict:
+            found.append((generative - 1, share.log_marginal(*part.without(task.predict).batch(base, None, generator), len(part))))
+        if generative:
+            inputs = state.with_rows({name: state[name] for name in spec.named("input")}, state.rows if spec.named("input") else 1)
+            if inputs or shared is None:
+                shared = replace(share if inputs else evaluator, starts=[*starts, dict(state)]).log_partition(inputs)
+            found.append((-generative, shared))
+        values = sum(factor * estimate.rows for factor, estimate in found)
+        means.append(float((values if part.weights is None else values * part.weights.to(task.like.device)).mean()))
+        error = max(error, sum(abs(factor) * (estimate.high - estimate.low) / 4 for factor, estimate in found))
+    return Score(means[0], means[-1], error)
+
+
+@torch.no_grad()
+def has_separated_modes(task: Task) -> bool:
+    """Whether chains started at the data stay in a few separate modes, whose weights they then cannot learn."""
+    if task.energy.spec.named("input"):
+        return False
+    target, blank = conditioned(task.base().with_rows({}, 128), {})
+    sweep = Sweep(target, blank, task.generator)
+    if sweep.cost(target, 128) > 3000:
+        return False
+    state = sweep.run(replace(target, adapt=True), chains.at_data(task, target, blank), 16)
+    return 1 < len(Survey(target, state, sweep, 32 if sweep.compiled else 4).mixture(128))
+
+
+def adjusted(knobs: Knobs, now: Score, best: Score | None, fixed: Collection[str], rows: int) -> tuple[Knobs, bool]:
+    """The settings for the next cycle, and whether this cycle's model is the one to keep."""
+    if best is None:
+        return knobs, True
+    slack = max(now.error, best.error)
+    keep = now.valid > best.valid - slack
+    changes: dict[str, float] = {}
+    widened = (now.train - now.valid) - (best.train - best.valid)
+    if widened > max(now.valid - best.valid, 0) + 1e-3 * abs(now.valid) and now.train > best.train:
+        changes["decay"] = max(3 * knobs.decay, 0.3 / rows)
+    elif not keep and now.train < best.train and knobs.decay and now.train - now.valid < 0.8 * (best.train - best.valid):
+        changes["decay"] = knobs.decay / 2
+    elif not keep:
+        changes |= {"lr": knobs.lr / 2, "steps": min(_MOST_STEPS, 2 * knobs.steps)}
+    return replace(knobs, **{key: value for key, value in changes.items() if key not in fixed}), keep  # type: ignore[arg-type]

@@ -1,0 +1,42 @@
+"""What happens between chunks of updates: the progress bar, checkpoints and the user's callbacks."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from energyql.training.fit import Run
+
+_CHECKPOINT_SECONDS = 10
+
+
+class Reporter:
+    def __init__(
+        self, run: Run, save: Callable[[], None] | None, callbacks: Sequence[Callable[[dict[str, Any]], Any]], progress: bool | None
+    ) -> None:
+        from tqdm.auto import tqdm
+
+        self.run, self.save, self.callbacks = run, save, callbacks
+        self.saved_at, self.epoch = time.monotonic(), (0, 0)
+        self.shares = [stage.share for stage in run.stages]
+        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+        # With `progress` left open, the bar shows only on a terminal or in a notebook.
+        self.bar = tqdm(total=1.0, bar_format=layout, disable=None if progress is None else not progress, mininterval=0.5)
+
+    def __call__(self) -> bool:
+        loop, stage = self.run.loop, self.run.details["stage"]
+        assert loop
+        epoch = loop.at.update * loop.task.batch_size // len(loop.task.data)
+        if not self.bar.disable:
+            score = f", {'held-out' if loop.valid else 'training'} score {loop.at.best.valid:.2f}" if loop.at.best else ""
+            self.bar.set_description_str(f"stage {stage + 1}/{len(self.shares)} {loop.at.knobs.method}", refresh=False)
+            self.bar.set_postfix_str(f"epoch {epoch}{score}", refresh=False)
+            done = sum(self.shares[:stage]) + self.shares[stage] * (1 if loop.at.done else loop.fraction)
+            self.bar.update(min(1.0, done) - self.bar.n)
+        if self.save and time.monotonic() - self.saved_at > _CHECKPOINT_SECONDS:
+            self.saved_at = time.monotonic()
+            self.save()
+        if not self.callbacks or not epoch or (stage, epoch) == self.epoch:
+            return False
+        self.epoch = stage, epoch
+        record = {"stage": stage + 1, "epoch": epoch, "update": loop.at.update, "seconds": loop.at.seconds}
+        return any([callback(record) is True for callback in self.callbacks])  # noqa: C419 - every callback runs

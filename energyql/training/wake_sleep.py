@@ -1,0 +1,37 @@
+"""The sleep half of up-down training (Hinton, Osindero, Teh 2006)."""
+
+import torch
+
+from energyql.energy.state import State
+from energyql.energy.target import conditioned
+from energyql.evaluation import variational
+from energyql.language.spec import Coupling
+from energyql.planning.depth import upward_order
+from energyql.training.optimiser import Optimiser
+from energyql.training.task import Task
+
+
+def sleep(task: Task, optimiser: Optimiser, dream: State, rate: float) -> None:
+    """Teach the upward pass to recover the hidden layers behind the model's own samples."""
+    spec = task.energy.spec
+    with torch.no_grad():
+        known = set(spec.named("visible", "input"))
+        base = task.base()
+        target = conditioned(base.with_rows({name: dream[name] for name in known}, dream.rows), {})[0]
+        dream = base.with_rows(dict(dream), dream.rows)
+    order = [name for name in upward_order(target.layout) if name not in target.layout.summed]
+    couplings = [term for name in order for term in target.layout.touching[name] if isinstance(term, Coupling)]
+    weights = {name for term in couplings if term.layers.isdisjoint(target.layout.summed) for name in term.weight.params}
+    corrections = {
+        name: task.store.setdefault(f"recognition/{name}", torch.zeros_like(base.params[name])).detach().requires_grad_()
+        for name, param in spec.params.items()
+        if param.layer in order or name in weights
+    }
+    reader, total = variational.recognising(dream, corrections), base.like.new_zeros(())
+    for name in order:
+        total = total + variational.log_probability(variational.recognition(target, reader, name, known), reader).mean()
+        known.add(name)
+    if total.requires_grad:
+        gradients = torch.autograd.grad(total, list(corrections.values()), materialize_grads=True)
+        for name, gradient in zip(corrections, gradients, strict=True):
+            task.store[f"recognition/{name}"].add_(optimiser.direction(f"recognition/{name}", gradient), alpha=rate)
