@@ -65,11 +65,12 @@ def _draw_piece(mode: int, field: Any, out: Any, detail: float, key: int, piece:
 
 @threads.entry
 def _draw(mode: int, field: Any, out: Any, detail: float, key: int, scratch: Any, shared: bool) -> None:
+    count = len(scratch)
     if shared:
-        for piece in prange(len(scratch)):
+        for piece in prange(count):
             _draw_piece(mode, field, out, detail, key, np.int64(piece), scratch)
     else:
-        for piece in range(len(scratch)):
+        for piece in range(count):
             _draw_piece(mode, field, out, detail, key, piece, scratch)
 
 

@@ -152,13 +152,13 @@ def _sweep_group(graph: Graph, all_sites: Sites, betas: Any, falls: Any, steps: 
 
 @threads.entry
 def _sweep(graph: Graph, sites: Sites, betas: Any, falls: Any, steps: int, key: int, scratch: Any, shared: bool) -> None:
-    count = len(scratch)
+    count, groups = len(scratch), len(sites.state)
     if shared:
         for piece in prange(count):
-            for group in range(np.int64(piece), len(sites.state), count):
+            for group in range(np.int64(piece), groups, count):
                 _sweep_group(graph, sites, betas, falls, steps, key, group, scratch[piece])
     else:
-        for group in range(len(sites.state)):
+        for group in range(groups):
             _sweep_group(graph, sites, betas, falls, steps, key, group, scratch[0])
 
 

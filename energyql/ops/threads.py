@@ -21,7 +21,10 @@ _POOL = threading.Lock()
 
 
 def entry(function: Kernel) -> Kernel:
-    """Compile a function that Python calls, cached on disk where anything is writable."""
+    """Compile a function that Python calls, cached on disk where anything is writable.
+
+    Take lengths before branching: Numba's parallel pass reuses one taken in either branch in the other, unset.
+    """
     compiled = numba.njit(nogil=True, parallel=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):
         compiled.enable_caching()

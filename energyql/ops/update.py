@@ -309,16 +309,16 @@ def train(
     net: Net, work: Work, recipe: Recipe, data: Data, learned: Learned, scratch: Scratch, key: int, first: int, shared: bool
 ) -> None:
     """Updates number first, first + 1, ... Their draws depend on the key and that number alone."""
-    batch = data.index.shape[1]
+    batch, count = data.index.shape[1], len(scratch.tile)
     for chain in range(len(learned.chains)):
         for target in range(len(net.layers)):
             read_cells(net, work.x[batch + chain], target, learned.chains[chain])
     for tick in range(2 * len(data.index)):
         if shared:
-            for piece in prange(len(scratch.tile)):
+            for piece in prange(count):
                 _piece(net, work, recipe, data, learned, scratch, key, tick, first, np.int64(piece))
         else:
-            for piece in range(len(scratch.tile)):
+            for piece in range(count):
                 _piece(net, work, recipe, data, learned, scratch, key, tick, first, piece)
         if tick % 2:
             _step_biases(recipe, learned, scratch, data.rates[tick // 2, 0])

@@ -72,7 +72,8 @@ class Annealer:
         self.target, self.blank = target.repeat(chains), state.repeat(chains)
         self.sweep, self.generator = Sweep(self.target, self.blank, generator), generator
         self.knots = np.linspace(0, 1, _SEGMENTS + 1)
-        self.mixture = own_reference(target, state)
+        self.mixture = self.broad = own_reference(target, state)
+        self.diffuse = False
         self.known: State | None = None
 
     def prepare(self, starts: Starts = (), thin: int = 4) -> None:
@@ -89,7 +90,9 @@ class Annealer:
         scouts = self.sweep.run(target, scattered(target, self.blank, self.generator), 16 * thin)
         everyone = joined([*typical, scouts.select(torch.arange(self.chains // 2))])
         spread = target.select(torch.zeros(everyone.rows, dtype=torch.long))
-        self.mixture = Survey(spread, everyone, self.sweep, thin).mixture(typical[0].rows)
+        survey = Survey(spread, everyone, self.sweep, thin)
+        self.mixture, self.diffuse = survey.mixture(typical[0].rows)
+        self.broad = survey.of_groups([torch.arange(typical[0].rows)])
 
     def _run(self, target: Target, state: State | None, betas: np.ndarray) -> tuple[State, Tensor]:
         """Follow the betas, from a state or from the reference. Returns the gap before each change of beta."""
@@ -121,7 +124,7 @@ class Annealer:
         forward = forward.view(self.rows, self.chains)
 
         start = ends.select(_by_weight(forward, self.chains, self.generator))
-        if self.known is not None and not several:
+        if self.known is not None and self.diffuse and not several:
             start = joined([start.select(everyone[::2]), self.known.select(everyone[1::2])])
         start = self.sweep.run(self.target, start, each)
         credit = forward.new_zeros(())
@@ -129,24 +132,34 @@ class Annealer:
             credits = self._credit(start)
             back = torch.multinomial(credits.softmax(1), 1, generator=self.generator)[:, 0]
             target, credit = self.mixture.assigned(self.target, back), credits[everyone, back]
-        reverse = self._log_weights(target, start, self._run(target, start, betas[::-1])[1], betas) + credit
+        reverse = self._log_weights(target, start, self._run(target, start, betas[::-1])[1], betas[::-1]) + credit
         if adapt:
-            self._learn(gaps, forward.reshape(-1), component, several)
+            self._learn(gaps, forward.reshape(-1), ends, component)
         return Annealed(forward, reverse.view(self.rows, self.chains), ends)
 
-    def _learn(self, gaps: Tensor, forward: Tensor, component: Tensor, several: bool) -> None:
+    def _prune(self, forward: Tensor, ends: State, component: Tensor, noise: Tensor) -> Tensor:
+        """Drop the components that hold no mass of their own. Returns the chains of those that stay."""
+        members = [component == number for number in range(len(self.mixture))]
+        mass = torch.stack([forward[own].logsumexp(0) for own in members])
+        if self.diffuse:
+            matters = mass > mass[0] - 1
+        else:
+            matters = mass + torch.stack([noise[own].mean() for own in members]) > mass.max() - _NEGLIGIBLE
+        loyal = (self._credit(ends).argmax(1) == component)[matters[component]].float().mean()
+        # Where chains cross between the modes, narrow references only hold them back.
+        crossing = not self.diffuse and loyal < 0.7
+        self.mixture, self.diffuse = self.broad if crossing else self.mixture.select(matters), self.diffuse or bool(crossing)
+        return matters[component]
+
+    def _learn(self, gaps: Tensor, forward: Tensor, ends: State, component: Tensor) -> None:
         means = gaps.unflatten(0, (_SEGMENTS, -1)).mean(1)
         groups = means.new_zeros(_SEGMENTS, len(self.mixture)).index_add_(1, component, means) / torch.bincount(component)
         scatter = (means - groups[:, component]).square()
-        if several:
-            best = torch.stack([forward[component == m].max() for m in range(len(self.mixture))])
-            noise = forward.new_tensor(np.diff(self.knots)) @ scatter.sqrt()
-            slack = torch.stack([noise[component == m].mean() for m in range(len(self.mixture))])
-            matters = best + slack > best.max() - _NEGLIGIBLE
-            self.mixture, scatter = self.mixture.select(matters), scatter[:, matters[component]]
+        if self.rows == 1 and len(self.mixture) > 1:
+            scatter = scatter[:, self._prune(forward, ends, component, forward.new_tensor(np.diff(self.knots)) @ scatter.sqrt())]
         # Steps go where chains disagree for longest, which is where the weights gain their variance.
         length = scatter.mean(1).sqrt().nan_to_num(0, 0).cpu().numpy() * np.diff(self.knots)
-        distance = np.concatenate([[0], np.cumsum(length + 0.1 * length.mean() + 1e-12)])
+        distance = np.concatenate([[0], np.cumsum(length + (0.5 * length.sum() + 1e-12) * np.diff(self.knots))])
         self.knots = np.interp(np.linspace(0, distance[-1], _SEGMENTS + 1), distance, self.knots)
 
     def run(self, width: float, microseconds: float) -> Annealed:

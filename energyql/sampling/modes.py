@@ -156,13 +156,16 @@ class Survey:
             waiting = waiting & ~group
         return sorted(groups, key=len, reverse=True)
 
-    def mixture(self, typical: int) -> Mixture:
-        """A component for each mode. The first `typical` chains are near the target; the rest were scattered."""
+    def mixture(self, typical: int) -> tuple[Mixture, bool]:
+        """A component for each mode. The first `typical` chains are near the target; the rest were scattered.
+
+        Slow diffusion looks like countless modes. Then one broad component serves those and comes first, scouts that
+        are far from it get their own, and the flag returned is set.
+        """
         everyone = torch.arange(self.state.rows, device=self.mean.device)
         groups = self._clusters(everyone)
         if len(groups) <= MOST_MODES:
-            return self.of_groups(groups)
-        # Slow diffusion looks like countless modes. One component serves those, and scouts far from it get their own.
+            return self.of_groups(groups), False
         fit = self.of_groups([everyone[:typical]]).log_densities(self.target, self.state)[:, 0]
         strays = everyone[fit < fit[:typical].min() - 2 * fit[:typical].std()]
-        return self.of_groups([everyone[:typical], *(self._clusters(strays)[: MOST_MODES - 1] if len(strays) else [])])
+        return self.of_groups([everyone[:typical], *(self._clusters(strays)[: MOST_MODES - 1] if len(strays) else [])]), True

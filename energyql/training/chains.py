@@ -102,7 +102,7 @@ def _surveyed(task: Task, target: Target, top: State, sweep: Sweep) -> Mixture:
     """References for the modes that the data and the chains lie in, and for those that scouts find."""
     data, scouts = at_data(task, target, top), scattered(target, top, task.generator).select(torch.arange(top.rows // 4))
     everyone = sweep.run(target, joined([data, top, scouts]), 8)
-    return Survey(target, everyone, sweep, 2).mixture(2 * top.rows)
+    return Survey(target, everyone, sweep, 2).mixture(2 * top.rows)[0]
 
 
 def parallel_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:

@@ -71,7 +71,7 @@ def has_separated_modes(task: Task) -> bool:
     if sweep.cost(target, 128) > 3000:
         return False
     state = sweep.run(replace(target, adapt=True), chains.at_data(task, target, blank), 16)
-    return 1 < len(Survey(target, state, sweep, 32 if sweep.compiled else 4).mixture(128))
+    return len(Survey(target, state, sweep, 32 if sweep.compiled else 4).mixture(128)[0]) > 1
 
 
 def adjusted(knobs: Knobs, now: Score, best: Score | None, fixed: Collection[str], rows: int) -> tuple[Knobs, bool]:
