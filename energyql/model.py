@@ -184,7 +184,7 @@ class Model(nn.Module):
     ) -> dict[str, Tensor]:
         """The last states of n chains. Without `steps` they run until they have mixed, and warn if they have not."""
         n, steps = arguments.count("n", n), None if steps is None else arguments.count("steps", steps, 0)
-        base, generator = self._base(not given), self._generator()
+        base, generator = self._base(), self._generator()
         levels = arguments.levels(schedule, temperature, base, n)
         state, masks = arguments.given_state(given, levels[0][1], base, n, generator)
         start = arguments.initial_values(init, state, n, generator)
@@ -204,7 +204,7 @@ class Model(nn.Module):
         """Every sweep of a few long chains, after a warm-up of as many."""
         chains, draws = arguments.count("chains", chains), arguments.count("draws", draws)
         warmup = max(draws, 200) if warmup is None else arguments.count("warmup", warmup, 0)
-        state, masks = arguments.given_state(given, {}, self._base(not given), chains, self._generator())
+        state, masks = arguments.given_state(given, {}, self._base(), chains, self._generator())
         target, state = conditioned(state, masks, arguments.positive("temperature", temperature))
         times = chains // state.rows
         trace = draw.long_chains(target.repeat(times), state.repeat(times), draws, warmup, self._generator(), self._starts())

@@ -23,9 +23,13 @@ class Properness:
         terms = energy.structure.layout(spec.modelled).terms
         unbounded = [n for n in spec.modelled if spec.layers[n].kind.quadratic and not spec.layers[n].bounds]
         # A layer under a term that is more than quadratic may be confined by it, so nothing is shown of that layer.
-        wild = {name for term in terms if term_degree(term, unbounded) > 2 for name in term.layers}
+        # Nor of one whose curvature the inputs set.
+        inputs = spec.named("input")
+        gated = [term for term in terms if term_degree(term, unbounded) > 1 and term_degree(term, spec.layers) > 2]
+        wild = {n for t in gated if term_degree(t, unbounded) > 2 or not t.layers.isdisjoint(inputs) for n in t.layers}
         tame = [name for name in unbounded if name not in wild]
         self.curved = [term for term in terms if term_degree(term, tame) == 2]
+        self.gates = {name for term in gated if term in self.curved for name in term.layers if spec.layers[name].states}
         self.names = [name for name in tame if any(name in term.layers for term in self.curved)]
 
     @property
@@ -39,20 +43,22 @@ class Properness:
 
     @torch.no_grad()
     def violation(self, state: State, margin: float = 0.0) -> tuple[Term, str] | None:
-        """A term that makes Z infinite, and why. Terms that other layers gate are judged at the first row of `state`."""
+        """A term that makes Z infinite, and why. Gates are tried all at their lowest and all at their highest."""
         for term in self.energy.inhibitory:
             if (evaluate(term.weight, state) > 0).any():
                 return term, f"Z is infinite: {term} has a positive weight between unbounded counts or values"
-        if self.curved and self._flattest(self._first_row(state)) <= margin + 1e-6:
+        if self.curved and min(map(self._flattest, self._extremes(state))) <= margin + 1e-6:
             why = f"Z is infinite: {self.curved[-1]} outweighs what confines {', '.join(self.names)}"
             return self.curved[-1], f"{why}; between gaussian units the spectral norm of the weights must be below 1"
         return None
 
-    def _first_row(self, state: State) -> State:
-        state = state.with_rows({name: state[name][:1] for name in state}, 1)
+    def _extremes(self, state: State) -> list[State]:
+        state = state.with_rows({}, 1)
         for name in self.energy.spec.named("input"):
-            state = state if name in state else state.replace({name: state.unit(name).blank()})
-        return completed(state)
+            state = state.replace({name: state.unit(name).blank()})
+        state = completed(state)
+        highest = {name: torch.full_like(state[name], (self.energy.spec.layers[name].states or 1) - 1) for name in self.gates}
+        return [state, state.replace(highest)] if highest else [state]
 
     def _flattest(self, state: State) -> float:
         """The least curvature found in any direction that stays in the support, relative to the units' own."""

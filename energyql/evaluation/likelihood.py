@@ -13,7 +13,7 @@ from energyql.evaluation import exact, variational
 from energyql.evaluation.exact import Masks
 from energyql.planning.depth import is_belief_network, not_multilinear
 from energyql.sampling.annealing import Annealer, Starts, interval, log_mean_exp
-from energyql.sampling.modes import Mixture
+from energyql.sampling.modes import Mixture, imputed
 from energyql.sampling.sweep import Sweep
 
 
@@ -149,7 +149,7 @@ class Evaluator:
             parts.append((rows, self.log_marginal(state, masks, total_rows, bound)))
             inputs.append({name: state[name] for name in spec.named("input")})
             if not done and not inputs[0]:
-                starts.append({name: state[name] for name in state if name not in masks} or dict(state))
+                starts.append(dict(imputed(state, masks, self.generator)))
             done += state.rows
         given = {name: torch.cat([part[name] for part in inputs]) for name in inputs[0]}
         above = _pooled(parts)

@@ -42,14 +42,14 @@ class Stage:
         return found | {"pretraining": bool(self.shallow), "posterior": self.positive, "scaling": scales, "share": self.share}
 
 
-def default_optimizer(structure: Structure, positive: str) -> str:
-    """Plain centred SGD suits dense weights between bounded units; anything else has scales that Adam evens out."""
+def default_optimizer(structure: Structure, predicting: bool) -> str:
+    """Centred SGD suits the likelihood under dense weights between bounded units; anything else has scales that Adam evens out."""
     plain = all(
         isinstance(term, Bias)
         or (isinstance(term, Coupling) and term.kind == "dense" and term.plain and len(term.layers) == 2 and pretraining.weight_name(term))
         for term in structure.terms
     )
-    return "sgd" if plain and all(layer.switch for layer in structure.spec.layers.values()) else "adam"
+    return "sgd" if plain and not predicting and all(layer.switch for layer in structure.spec.layers.values()) else "adam"
 
 
 def positive_phase(structure: Structure) -> tuple[str, str]:

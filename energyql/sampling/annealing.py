@@ -10,6 +10,7 @@ from torch import Tensor
 
 from energyql.energy.state import State
 from energyql.energy.target import Target
+from energyql.errors import InfinitePartitionError
 from energyql.sampling.modes import Mixture, Survey, joined, log_mass, own_reference, scattered, started_from
 from energyql.sampling.sweep import Sweep, draw_factorised
 
@@ -122,6 +123,8 @@ class Annealer:
             shares = torch.bincount(component)[component] * len(self.mixture) / self.chains
             forward = forward + self._credit(ends)[everyone, component] - shares.log()
         forward = forward.view(self.rows, self.chains)
+        if not forward.amax(1).isfinite().all():
+            raise InfinitePartitionError("annealing ran off to infinity: Z is infinite, or a term is undefined")
 
         start = ends.select(_by_weight(forward, self.chains, self.generator))
         if self.known is not None and self.diffuse and not several:

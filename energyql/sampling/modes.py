@@ -102,6 +102,12 @@ def initialised(target: Target, state: State, values: Mapping[str, Tensor], gene
     return Sweep(inner, state, generator).run(inner, state, 1)
 
 
+def imputed(state: State, masks: Mapping[str, Tensor], generator: torch.Generator) -> State:
+    """Data with its missing cells drawn from the layers' own energies, so that chains can start there."""
+    draws = {name: Conditional(state, name, state.unit(name).start(), mask).draw(generator) for name, mask in masks.items()}
+    return state.replace(draws)
+
+
 def joined(parts: Sequence[State]) -> State:
     values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return parts[0].with_rows(values, sum(part.rows for part in parts))

@@ -11,7 +11,7 @@ from energyql.energy.target import Target, conditioned
 from energyql.io.checkpoint import prefixed, under
 from energyql.sampling import tempering
 from energyql.sampling.equilibrium import equilibrated
-from energyql.sampling.modes import Mixture, Survey, initialised, joined, scattered
+from energyql.sampling.modes import Mixture, Survey, imputed, initialised, joined, scattered
 from energyql.sampling.sweep import Sweep
 from energyql.training.task import Knobs, Task
 
@@ -50,7 +50,7 @@ def advanced(task: Task, key: str, target: Target, state: State, steps: int) -> 
 def at_data(task: Task, target: Target, blank: State) -> State:
     """Chains started at random rows of the data."""
     rows = torch.randint(len(task.data), (blank.rows,), generator=task.generator, device=task.like.device).cpu()
-    return initialised(target, blank, task.data.batch(blank, rows, task.generator)[0], task.generator)
+    return initialised(target, blank, imputed(*task.data.batch(blank, rows, task.generator), task.generator), task.generator)
 
 
 def recalled(task: Task, key: str, rows: int) -> tuple[Target, State]:

@@ -12,9 +12,12 @@ from torch import Tensor
 from energyql import ops
 from energyql.energy.graph import Energy
 from energyql.energy.state import State
+from energyql.energy.target import conditioned
 from energyql.errors import DataError, TrainingError
+from energyql.evaluation import exact
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import Dataset
+from energyql.language.spec import Coupling, Spec, Term
 from energyql.planning import plan
 from energyql.planning.layout import Structure
 from energyql.planning.plan import Stage
@@ -26,6 +29,8 @@ from energyql.training.task import Knobs, Task
 
 _BATCH = 100
 _GENERATIVE = 0.01
+# log2 of the work that an exact gradient may take for each update.
+_EXACT_WORK = 28
 # Rows are set aside only where a tenth of them is at least the first number, and never more than the second.
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 2000
 # What outlives a finished run: states to start sampling from, and the upward pass.
@@ -45,10 +50,17 @@ class History(list[dict[str, Any]]):
         return "\n".join(lines)
 
 
+def _fan_in(term: Term, spec: Spec) -> int:
+    """About how many weights meet at one unit. Adam moves them all alike, so their field moves that much faster."""
+    if isinstance(term, Coupling) and term.kind != "dense":
+        return term.weight.size // min(term.weight.shape[:2]) if term.kind == "conv" else 1
+    return max((spec.layers[name].size for name in term.layers), default=1)
+
+
 def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
     spec = task.energy.spec
     if task.optimizer == "adam":
-        lr = 0.02 if sum(task.params[name].numel() for name in task.learning) < 5000 else 0.005
+        lr = min(0.05, 0.15 / max((_fan_in(term, spec) for term in task.energy.structure.terms), default=1) ** 0.5)
     else:
         # A step in a weight between spins moves the energy four times as far as between bits, at each end.
         spins = max((sum(spec.layers[n].unit == "spin" for n in term.layers) for term in spec.terms), default=0)
@@ -74,6 +86,10 @@ class Run:
             raise TrainingError("pseudolikelihood needs complete rows; with missing cells use method=pcd")
         if settings.get("method") in ("pt", "ptt") and spec.named("input"):
             raise TrainingError("tempering needs chains that all rows share, and a model with inputs has none; use method=pcd")
+        if settings.get("method") == "exact":
+            inputs = base.with_rows(dict(data.without(spec.modelled).batch(base, torch.arange(1))[0]), 1)
+            if not exact.affordable(conditioned(inputs, {})[0], _BATCH if inputs else 1, _EXACT_WORK):
+                raise TrainingError(f"method=exact cannot sum over this model: {exact.why_not_exact(inputs, {})}")
         if settings.get("pretrain", "none") != "none" and not deep_kind(self.energy.structure):
             raise TrainingError("pretraining needs a stack or tree of hidden layers, each joined by a weight of its own")
         self.frozen = set(settings.get("freeze", ())) | {name for name, param in spec.params.items() if not param.learn}
@@ -132,7 +148,7 @@ class Run:
             *(energy, params, self.base.like, data, self.generator),
             learning=[name for name in params if name.replace("'", "") not in self.frozen],
             positive=stage.positive,
-            optimizer=settings.get("optimizer") or plan.default_optimizer(energy.structure, stage.positive),
+            optimizer=settings.get("optimizer") or plan.default_optimizer(energy.structure, deep and "predict" in settings),
             batch_size=batch,
             chains=settings.get("chains", settings.get("batch_size", _BATCH)),
             predict=settings.get("predict", []) if deep else [],

@@ -10,7 +10,7 @@ from energyql.energy.target import conditioned
 from energyql.evaluation.likelihood import Evaluator
 from energyql.io.checkpoint import under
 from energyql.io.data import Dataset
-from energyql.sampling.modes import Survey
+from energyql.sampling.modes import Survey, imputed
 from energyql.sampling.sweep import Sweep
 from energyql.training import chains
 from energyql.training.task import Knobs, Task
@@ -53,7 +53,7 @@ def score(task: Task, valid: Dataset | None, microseconds: float) -> Score:
         if generative:
             inputs = state.with_rows({name: state[name] for name in spec.named("input")}, state.rows if spec.named("input") else 1)
             if inputs or shared is None:
-                shared = replace(share if inputs else evaluator, starts=[*starts, dict(state)]).log_partition(inputs)
+                shared = replace(share if inputs else evaluator, starts=[*starts, dict(imputed(state, masks, generator))]).log_partition(inputs)
             found.append((-generative, shared))
         values = sum(factor * estimate.rows for factor, estimate in found)
         means.append(float((values if part.weights is None else values * part.weights.to(task.like.device)).mean()))

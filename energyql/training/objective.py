@@ -10,12 +10,12 @@ from energyql.energy.expressions import evaluate
 from energyql.energy.proper import Properness
 from energyql.energy.state import State, align, row_sum
 from energyql.energy.target import Target, conditioned
-from energyql.errors import InfinitePartitionError, TrainingError
+from energyql.errors import InfinitePartitionError
 from energyql.evaluation import exact, variational
 from energyql.io.checkpoint import under
 from energyql.language.spec import Penalty
 from energyql.planning.plan import LISTED_IN_TRAINING
-from energyql.sampling.modes import initialised
+from energyql.sampling.modes import imputed, initialised
 from energyql.sampling.sweep import draw_children
 from energyql.training import chains
 from energyql.training.optimiser import Optimiser, effective_rates
@@ -23,7 +23,6 @@ from energyql.training.pseudolikelihood import log_pseudolikelihood
 from energyql.training.task import Knobs, Task
 from energyql.training.wake_sleep import sleep
 
-_EXACT_WORK = 28
 # The least curvature, relative to the units' own, that training leaves a Gaussian part.
 _MARGIN = 1e-3
 
@@ -89,10 +88,7 @@ class Objective:
         plan = target.layout.elimination()
         # Given inputs, a small exact sum beats chains that each row would have to keep.
         small = plan and (not plan.enumerated or (inputs and plan.log_states <= LISTED_IN_TRAINING))
-        if knobs.method == "exact" or (small and knobs.method == "pcd"):
-            plan = plan if small else exact.affordable(target, state.rows, _EXACT_WORK)
-            if plan is None:
-                raise TrainingError(f"method=exact cannot sum over this model: {exact.why_not_exact(state.with_rows(inputs, state.rows), {})}")
+        if plan and (knobs.method == "exact" or (small and knobs.method == "pcd")):
             return _exactly(target, _tracked(live, state), plan, wanted)
         with torch.no_grad():
             if knobs.method == "cd":
@@ -121,6 +117,8 @@ class Objective:
         if knobs.method == "pseudolikelihood":
             loss = loss - generative * (joint.free_energy + log_pseudolikelihood(_tracked(live, data), task.generator))
         elif generative:
+            with torch.no_grad():
+                data = imputed(data, masks, task.generator)
             model = self._model(live, data, knobs, rows, update)
             negative = _penalty(self.on_chains, model.state) - generative * model.free_energy
             paired = knobs.method == "cd" or self.spec.named("input")

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from energyql.language.spec import Coupling
 from energyql.planning.terms import Bias
+from energyql.training.initial import from_marginals
 from energyql.training.task import Task
 
 MOMENTUM = {"sgd": 0.5, "adam": 0.9}
 SECOND_MOMENTUM, EPSILON = 0.999, 1e-6
 CENTRE_RATE = 0.01
+# A unit's scale stays above exp(-this) times that of its column.
+_LOG_NARROWEST = 5
 
 
 class Matrix(NamedTuple):
@@ -63,6 +66,17 @@ class Optimiser:
         matrices = filter(None, map(plain_matrix, task.energy.structure.terms))
         self.centred = [m for m in matrices if m.name in task.learning and m.a in self.biases and m.b in self.biases]
         self.centred_layers = sorted({layer for matrix in self.centred for layer in (matrix.a, matrix.b)})
+        # A column that is constant, or takes a few values, would otherwise shrink its scale without end.
+        scales = [name for name in task.learning if name.endswith((".log_scale", ".log_gain"))]
+        self.spreads = from_marginals(task.base(), task.data, scales)
+
+    def _scales(self) -> dict[str, Tensor]:
+        found, base = {}, self.task.base()
+        for layer in base.energy.spec.layers.values():
+            for short, scale in ({} if layer.kind.discrete else base.unit(layer.name).natural_scales()).items():
+                if (name := f"{layer.name}.{short}") in base.params:
+                    found[name] = scale.reshape(*base.params[name].shape, -1)[..., 0]
+        return found
 
     def _moment(self, key: str, like: Tensor) -> Tensor:
         if key not in self.task.store:
@@ -88,15 +102,19 @@ class Optimiser:
             if a == b:
                 units, width = task.energy.spec.layers[a].size, task.energy.spec.layers[a].width
                 gradient.view(units, width, units, width).diagonal(0, 0, 2).zero_()
-        steps = {}
+        steps, scales = {}, self._scales()
         for name, gradient in ascent.items():
             param, value = task.energy.spec.params[name], task.params[name]
             if l2 := param.l2 + decay * task.decayed(name):
                 gradient.add_(value, alpha=-2 * l2)
             if param.l1:
                 gradient.add_(value.sign(), alpha=-param.l1)
-            steps[name] = self.direction(name, gradient)
+            scale = scales.get(name)
+            steps[name] = self.direction(name, gradient) if scale is None else self.direction(name, gradient * scale) * scale
             value.add_(steps[name], alpha=rate)
+        for name, spread in self.spreads.items():
+            limit = {"min": spread - _LOG_NARROWEST} if name.endswith("scale") else {"max": spread + 2 * _LOG_NARROWEST}
+            task.params[name].clamp_(**{side: end.to(task.like) for side, end in limit.items()})
         for name, a, b in self.centred:
             step = steps[name].view(len(centre[a]), -1)
             task.params[self.biases[a]].view(-1).addmv_(step, centre[b], alpha=-rate)

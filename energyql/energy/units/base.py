@@ -94,6 +94,10 @@ class Unit:
         """A member of the family with about those moments, smoothed so that it rules nothing out."""
         return self.start()
 
+    def natural_scales(self) -> dict[str, Tensor]:
+        """For parameters that have the data's units: how large a change counts as 1, so that raw data trains as it is."""
+        return {}
+
     def fitted(self, moments: Moments) -> dict[str, Tensor]:
         """Parameters for data whose values, one-hot if categorical, have those moments."""
         return {}

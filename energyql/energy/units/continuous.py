@@ -61,6 +61,9 @@ class Gaussian(Continuous):
     def log_normaliser(self, natural: Natural) -> Tensor:
         return super().log_normaliser(natural) + self.params["log_scale"]
 
+    def natural_scales(self) -> dict[str, Tensor]:
+        return {"mean": self.params["log_scale"].exp()}
+
     def fitted(self, moments: Moments) -> dict[str, Tensor]:
         about_zero = Moments(0 * moments.mean, moments.variance + moments.mean**2, moments.count)
         return {"mean": moments.mean, "log_scale": _spread(about_zero if self.layer.bias == "none" else moments).log() / 2}
@@ -119,6 +122,9 @@ class DoubleRelu(Continuous):
 
     def matching(self, moments: Moments) -> Natural:
         return super().matching(moments) * 2
+
+    def natural_scales(self) -> dict[str, Tensor]:
+        return {"bias": (self.params["log_gain"] / 2).exp()}
 
     def fitted(self, moments: Moments) -> dict[str, Tensor]:
         linear, precision = super().matching(moments)
