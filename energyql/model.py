@@ -15,8 +15,9 @@ from energyql.energy.proper import Properness
 from energyql.energy.state import State
 from energyql.energy.target import Target, conditioned
 from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
-from energyql.evaluation import exact, posterior
+from energyql.evaluation import exact
 from energyql.evaluation.likelihood import Estimate, Evaluator
+from energyql.evaluation.posterior import METHODS, posterior_means
 from energyql.evaluation.trace import Trace
 from energyql.io import checkpoint as files
 from energyql.io.checkpoint import prefixed, under
@@ -149,7 +150,7 @@ class Model(nn.Module):
         wanted = left_out if layers is None else arguments.layer_names(layers, self.spec)
         generator, corrections = self._generator() if sampled else None, self._kept("recognition")
         parts = [
-            posterior.posterior_means(state, masks, wanted, method, len(rows), generator, corrections)
+            posterior_means(state, masks, wanted, method, len(rows), generator, corrections)
             for state, masks in rows.batches(base)
         ]
         return {name: arguments.defined(torch.cat([part[name] for part in parts]), f"the mean of '{name}'") for name in wanted}
@@ -159,7 +160,7 @@ class Model(nn.Module):
         self, data: Any, *, layers: Collection[str] | str | None = None, cells: Any = None, method: str | None = None
     ) -> dict[str, Tensor]:
         """The posterior mean of each layer that the data leaves out, whole or in part; for a categorical, probabilities."""
-        method = method and arguments.choice("method", method, posterior.METHODS)
+        method = method and arguments.choice("method", method, METHODS)
         if cells is None:
             return self._posterior(data, layers, method, sampled=True)
         chosen = arguments.cell_index(cells, layers, self.spec)
@@ -240,6 +241,7 @@ class Model(nn.Module):
         chains: int | None = None,
         optimizer: str | None = None,
         pretrain: str | None = None,
+        posterior: str | None = None,
         predict: str | Sequence[str] | None = None,
         generative: float | None = None,
         freeze: str | Iterable[str] = (),

@@ -128,16 +128,16 @@ class Evaluator:
         gain = 0.0 if bound else float((rows - log_mean_exp(weights[:, : max(1, draws // 2)])[0]).mean())
         return _estimate(rows, "variational" if bound else "importance", error, error + 2 * max(gain, 0))
 
-    def log_marginal(self, state: State, masks: Masks, total_rows: int, bound: bool = False) -> Estimate:
-        """log p*(data), with all that the data leaves out summed over."""
+    def log_marginal(self, state: State, masks: Masks, total_rows: int, bound: bool = False, quick: bool = False) -> Estimate:
+        """log p*(data), with all that the data leaves out summed over. `quick` prefers independent draws to annealing."""
         parts = []
         for rows, part, missing in exact.by_pattern(state, masks):
             share = replace(self, microseconds=self.microseconds * len(rows) / total_rows, starts=())
             target, full = conditioned(part, missing)
             found = None if bound else self._exact(part, missing, 1.0, total_rows)
-            if found is None and (bound or (is_belief_network(target.layout) and not missing)):
-                found = share._sampled(target, full, bound)
             factorised = not missing and not not_multilinear(target.layout)
+            if found is None and (bound or (quick and factorised) or (is_belief_network(target.layout) and not missing)):
+                found = share._sampled(target, full, bound)
             parts.append((rows, found or share._annealed(target, full, "annealed_posterior", factorised)))
         return _pooled(parts)
 

@@ -53,6 +53,7 @@ SETTINGS: dict[str, Callable[[Any, Spec], Any]] = {
     "method": lambda value, _: _word("method", value, METHODS),
     "optimizer": lambda value, _: _word("optimizer", value, OPTIMIZERS),
     "pretrain": lambda value, _: _word("kind of pretraining", value, PRETRAINING),
+    "posterior": lambda value, _: _word("posterior", value, ("mean_field", "sampled")),
     "epochs": lambda value, _: count("epochs", value, 0),
     "steps": lambda value, _: count("steps", value),
     "chains": lambda value, _: count("chains", value),

@@ -19,6 +19,8 @@ USE = np.dtype([(name, np.int64) for name in ("a", "b", "matrix", "centred")])
 SOURCE = np.dtype([("column", np.int64), ("scale", np.float32), ("shift", np.float32), ("boost", np.float32)])
 # Mean-field changes smaller than this wait to be passed on until they add up.
 _TOLERANCE = 2e-3
+# Means that only start a chain can be much rougher.
+_START_TOLERANCE = 0.1
 _DATA_STREAM = 2**20
 
 
@@ -26,9 +28,10 @@ class Recipe(NamedTuple):
     matrices: Any
     uses: Any
     sources: Any
-    # The hidden layers from the data up, and how many rounds of mean field they get.
+    # The hidden layers from the data up. After an upward pass they get rounds of mean field, or Gibbs sweeps.
     upward: Any
     rounds: int
+    sweeps: int
     # How many of the first layers are summed out of the chains.
     summed: int
     steps: int
@@ -108,15 +111,36 @@ def _read_data(net: Net, work: Work, recipe: Recipe, data: Data, row: int, examp
 
 
 @kernel
-def _settle(net: Net, work: Work, recipe: Recipe, bias: Any, first: int, last: int) -> None:
-    """The positive phase: an upward pass, then mean field."""
+def _gibbs(net: Net, work: Work, learned: Learned, target: int, first: int, last: int, key: int, update: int, stream: int) -> None:
+    pull(net, work, target, first, last, 0.0)
     for row in range(first, last):
-        forget(work, row, bias)
+        fill_uniform(work.uniform[row], net.layers[target].units, key, 0, row, update, -1 - stream * len(net.layers) - target)
+        draw(net, work, target, row, learned.bias, learned.exists, 1.0)
+
+
+@kernel
+def _average(net: Net, work: Work, bias: Any, target: int, first: int, last: int, boost: float, tolerance: float) -> None:
+    pull(net, work, target, first, last, tolerance)
+    for row in range(first, last):
+        relax(net, work, target, row, bias, boost)
+
+
+@kernel
+def _settle(net: Net, work: Work, recipe: Recipe, learned: Learned, first: int, last: int, key: int, update: int) -> None:
+    """The positive phase."""
+    for row in range(first, last):
+        forget(work, row, learned.bias)
+    tolerance = _START_TOLERANCE if recipe.sweeps else _TOLERANCE if recipe.rounds else 0.0
     for turn in range(1 + recipe.rounds):
         for target in recipe.upward:
-            pull(net, work, target, first, last, _TOLERANCE if recipe.rounds else 0.0)
-            for row in range(first, last):
-                relax(net, work, target, row, bias, 1.0 if turn else recipe.sources[target].boost)
+            _average(net, work, learned.bias, target, first, last, 1.0 if turn else recipe.sources[target].boost, tolerance)
+    for sweep in range(recipe.sweeps):
+        for target in recipe.upward[::-1]:
+            if sweep < recipe.sweeps - 1 or target >= recipe.summed:
+                _gibbs(net, work, learned, target, first, last, key, update, sweep)
+    for target in recipe.upward:
+        if recipe.sweeps and target < recipe.summed:
+            _average(net, work, learned.bias, target, first, last, 1.0, 0.0)
 
 
 @kernel
@@ -126,15 +150,9 @@ def _run_chains(net: Net, work: Work, recipe: Recipe, learned: Learned, first: i
             for row in range(first, last):
                 forget(work, row, learned.bias)
         for target in range(len(net.layers)):
-            pull(net, work, target, first, last, 0.0)
-            for row in range(first, last):
-                stream = step * len(net.layers) + target
-                fill_uniform(work.uniform[row], net.layers[target].units, key, 0, row, update, -1 - stream)
-                draw(net, work, target, row, learned.bias, learned.exists, 1.0)
+            _gibbs(net, work, learned, target, first, last, key, update, step)
     for target in range(recipe.summed):
-        pull(net, work, target, first, last, 0.0)
-        for row in range(first, last):
-            relax(net, work, target, row, learned.bias, 1.0)
+        _average(net, work, learned.bias, target, first, last, 1.0, 0.0)
 
 
 @kernel
@@ -148,7 +166,7 @@ def _phases(
         _read_data(net, work, recipe, data, row, data.index[now, row], key, first + now)
         scratch.coefficient[row] = data.weight[now, row] / batch
     for row in range(start, end, TILE):
-        _settle(net, work, recipe, learned.bias, row, min(end, row + TILE))
+        _settle(net, work, recipe, learned, row, min(end, row + TILE), key, first + now)
     low, high = batch + chains * piece // pieces, batch + chains * (piece + 1) // pieces
     for row in range(low, high):
         scratch.coefficient[row] = -(data.weight[now, row - batch] if recipe.restart else 1.0) / chains

@@ -15,6 +15,8 @@ from energyql.planning.terms import Bias, products
 
 # A positive phase lists at most 2^this states a row.
 LISTED_IN_TRAINING = 7
+# Gibbs sweeps that turn a mean-field start into a draw from the posterior.
+REFINING = 4
 
 _NEGATIVE = {
     "pcd": "persistent chains",
@@ -30,7 +32,7 @@ class Stage:
     method: str
     layers: tuple[str, ...]
     reason: str
-    # How hidden layers are filled in for the data: exact, mean_field, up_down or sampled.
+    # How hidden layers are filled in for the data: exact, mean_field, refined, up_down or sampled.
     positive: str = "exact"
     # Of the time or work that `fit` has.
     share: float = 1.0
@@ -52,7 +54,7 @@ def default_optimizer(structure: Structure, predicting: bool) -> str:
     return "sgd" if plain and not predicting and all(layer.switch for layer in structure.spec.layers.values()) else "adam"
 
 
-def positive_phase(structure: Structure) -> tuple[str, str]:
+def positive_phase(structure: Structure, asked: str | None) -> tuple[str, str]:
     hidden = structure.spec.named("hidden")
     layout, names = structure.layout(hidden), ", ".join(hidden)
     elimination = layout.elimination()
@@ -60,8 +62,11 @@ def positive_phase(structure: Structure) -> tuple[str, str]:
         return "exact", "there is no hidden layer"
     if elimination and not elimination.enumerated:
         return "exact", f"{names} can be summed out given the data"
+    if asked:
+        return asked, f"{names} get a {asked.replace('_', '-')} posterior, as asked"
     if pretraining.deep_kind(structure) == "dbm":
-        return "mean_field", f"{names} form an undirected tree, so mean field gives their posterior"
+        why = "mean field alone would shrink the weights between them"
+        return "refined", f"{names} start at mean field's upward pass and get {REFINING} Gibbs sweeps, as {why}"
     if elimination and elimination.log_states <= LISTED_IN_TRAINING:
         return "exact", f"{names} can be summed out given the data, by listing the states of {', '.join(elimination.enumerated)}"
     if is_belief_network(layout):
@@ -87,7 +92,7 @@ def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
     """The training stages under those keywords of `fit`."""
     spec, kind = structure.spec, pretraining.deep_kind(structure)
     asked, method = settings.get("pretrain"), settings.get("method", "pcd")
-    positive, why = positive_phase(structure)
+    positive, why = positive_phase(structure, settings.get("posterior"))
     if method == "pseudolikelihood":
         reason = f"each unit's likelihood given the others needs no chains: {why}"
     else:

@@ -93,8 +93,9 @@ def along_trajectory(
         raise EnergyQLError('method="ptt" needs a model trained with method="ptt", no given, and temperature 1')
     target, blank = conditioned(given.with_rows({}, len(next(iter(reservoir.values())))), {})
     sweep = Sweep(target, blank, generator)
-    state, accepted = from_reservoir(target, blank.replace(reservoir), frozen, sweep, count, 32, _SWEEPS_A_LEVEL)
-    if accepted < 0.1:
+    state, share = from_reservoir(target, blank.replace(reservoir), frozen, sweep, count, 10 * _SWEEPS_A_LEVEL)
+    state = state.select(torch.randperm(count, generator=generator, device=state.like.device))
+    if share < 0.05:
         warn_unmixed("the model has moved too far from its frozen copy")
     return draw_children(target, state, generator)
 

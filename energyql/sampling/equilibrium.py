@@ -15,7 +15,7 @@ from energyql.sampling.sweep import Sweep, draw_factorised
 from energyql.sampling.tempering import RUNGS, first_ladder, temper
 
 # Work in the microseconds of `Sweep.cost`.
-_PROBING, _ANNEALING, _RUNNING = 1.5e6, 6e6, 3e7
+_PROBING, _ANNEALING, _RUNNING = 6e5, 2e6, 1e7
 _FEWEST_SWEEPS, _MOST_SWEEPS = 16, 8192
 _PROBE_ROWS = 32
 
@@ -78,22 +78,23 @@ def equilibrated(
     blocks = target.layout.blocks
     if len(blocks) == 1 and (target.layout.summed or blocks[0].kernel == "enumeration"):
         return sweep.run(many, blank, 1)
-    steps, mixed = mixing_sweeps(target, state, sweep, starts)
     affordable = max(_FEWEST_SWEEPS, int(_RUNNING / sweep.cost(many, blank.rows)))
     if method == "pt":
         return _tempered(target, state, count, generator, starts)
+    steps, mixed = mixing_sweeps(target, state, sweep, starts)
     if mixed:
         return sweep.run(many, draw_factorised(many, blank, generator), max(steps, min(2 * steps, affordable)))
     each = sweep.cost(target, 1024) / 1024
-    chains = int(min(4096, max(8, min(64, _ANNEALING / 256 / each), _ANNEALING / 8192 / each)))
+    chains = int(min(4096, max(8, min(64, _ANNEALING / 256 / each), _ANNEALING / 2048 / each)))
     annealer = Annealer(target, state, generator, max(8, chains // state.rows))
     annealer.prepare(starts)
-    result = annealer.run(0.06, _ANNEALING)
+    result = annealer.run(0.1, _ANNEALING)
     width = sum(interval(*result.estimates())[1:])
     effective = float((1 / result.forward.softmax(1).square().sum(1)).mean())
     if width > 0.5 or effective < annealer.chains / 5:
         warn_unmixed(f"they remember their starts after {steps} sweeps, and annealing leaves log Z open by {width:.2g}")
-    return sweep.run(many, result.resampled(count, generator), min(steps, affordable))
+    # These sweeps only part chains that were drawn from one annealed state.
+    return sweep.run(many, result.resampled(count, generator), min(steps, max(_FEWEST_SWEEPS, affordable // 10)))
 
 
 def _tempered(target: Target, state: State, count: int, generator: torch.Generator, starts: Starts) -> State:

@@ -11,7 +11,8 @@ from energyql.energy.target import Conditional, Target
 from energyql.energy.units import Moments, Natural
 from energyql.sampling.sweep import Sweep, draw_factorised
 
-MOST_MODES = 8
+MOST_MODES = 32
+_MOST_STRAYS = 7
 _SNAPSHOTS = 8
 # Moments count as this many observations at most, so that a reference rules nothing out.
 _CONFIDENCE = 200
@@ -148,7 +149,7 @@ class Survey:
         mean, square = (moment.unflatten(0, (-1, chains)).mean(1) for moment in (self.mean, self.square))
         return self.matched(mean, square, mean.new_full((len(mean),), chains))
 
-    def _clusters(self, chains: Tensor) -> list[Tensor]:
+    def clusters(self, chains: Tensor) -> list[Tensor]:
         """Chains whose means differ by little more than one chain's do between the windows."""
         wander = (self.early - self.late).square().sum(1).mean()
         spread = (self.mean - self.mean.mean(0)).square().sum(1).mean()
@@ -169,9 +170,9 @@ class Survey:
         are far from it get their own, and the flag returned is set.
         """
         everyone = torch.arange(self.state.rows, device=self.mean.device)
-        groups = self._clusters(everyone)
-        if len(groups) <= MOST_MODES:
+        groups = self.clusters(everyone)
+        if len(groups) <= min(MOST_MODES, self.state.rows // 5):
             return self.of_groups(groups), False
         fit = self.of_groups([everyone[:typical]]).log_densities(self.target, self.state)[:, 0]
         strays = everyone[fit < fit[:typical].min() - 2 * fit[:typical].std()]
-        return self.of_groups([everyone[:typical], *(self._clusters(strays)[: MOST_MODES - 1] if len(strays) else [])]), True
+        return self.of_groups([everyone[:typical], *(self.clusters(strays)[:_MOST_STRAYS] if len(strays) else [])]), True

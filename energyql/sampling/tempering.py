@@ -10,7 +10,7 @@ from energyql import ops
 from energyql.energy.state import State
 from energyql.energy.target import Target
 from energyql.sampling.kernel import metropolis
-from energyql.sampling.modes import Mixture, log_mass
+from energyql.sampling.modes import Mixture, joined, log_mass
 from energyql.sampling.sweep import Sweep, draw_factorised
 
 RUNGS = 8
@@ -57,33 +57,34 @@ def temper(
     return state.select(origin.view(-1)), origin.view(-1)
 
 
+def _change(target: Target, state: State, frozen: Mapping[str, Tensor]) -> Tensor:
+    """[rows]: how much the potential has risen since the copy was frozen, with the layout's first block summed out."""
+    summed = target.layout.summed
+    return target.potential(state, summed).double() - target.potential(state.with_params(frozen), summed).double()
+
+
 def exchange(
     target: Target, state: State, frozen: Mapping[str, Tensor], offered: State, generator: torch.Generator
-) -> tuple[State, State, Tensor]:
-    """Swap rows between the model's chains and samples of its frozen copy. Returns both, and the chances of a swap.
+) -> tuple[State, Tensor]:
+    """Let the model's chains swap with samples of its frozen copy. Also returns the chances of a swap."""
+    both, rows = joined([state, offered]), state.rows
+    change, own = _change(target, both, frozen), torch.arange(rows, device=state.like.device)
+    kept, chance = metropolis(change[:rows] - change[rows:], own + rows, own, generator)
+    return both.select(kept), chance
 
-    The layout's first block is summed out of the test, so it must be redrawn before it is read.
-    """
-    summed, rows = target.layout.summed, state.rows
-    both = state.with_rows({name: torch.cat([state[name], offered[name]]) for name in state}, 2 * rows)
-    twice = target.select(torch.zeros(2 * rows, dtype=torch.long))
-    change = twice.potential(both, summed).double() - twice.potential(both.with_params(frozen), summed).double()
-    pair = torch.arange(2 * rows, device=change.device).view(2, rows).T
-    kept, chance = metropolis(change[:rows] - change[rows:], pair.flip(1), pair, generator)
-    return both.select(kept[:, 0]), both.select(kept[:, 1]), chance
+
+def weighed(target: Target, reservoir: State, frozen: Mapping[str, Tensor]) -> tuple[Tensor, float]:
+    """The weights that make a frozen copy's samples the model's, and the share of them that counts."""
+    weights = _change(target, reservoir, frozen).neg().softmax(0)
+    return weights, float(1 / weights.square().sum() / reservoir.rows)
 
 
 def from_reservoir(
-    target: Target, reservoir: State, frozen: Mapping[str, Tensor], sweep: Sweep, count: int, rounds: int, steps: int
+    target: Target, reservoir: State, frozen: Mapping[str, Tensor], sweep: Sweep, count: int, steps: int
 ) -> tuple[State, float]:
-    """Samples of the model from a reservoir of its frozen copy's, and the mean chance of a swap."""
-
-    def some() -> State:
-        order = torch.randperm(max(count, reservoir.rows), generator=sweep.generator, device=reservoir.like.device)
-        return reservoir.select(order[:count] % reservoir.rows)
-
-    state, chance = some(), reservoir.like.new_ones(1)
-    for _ in range(rounds):
-        state, _, chance = exchange(target, state, frozen, some(), sweep.generator)
-        state = sweep.run(target, state, steps)
-    return state, float(chance.mean())
+    """Samples of the model from a reservoir of its frozen copy's, and the share of the reservoir that they rest on."""
+    weights, share = weighed(target, reservoir, frozen)
+    # Evenly spaced picks add the least noise to the shares of modes, which every later copy inherits.
+    points = (torch.arange(count, device=weights.device) + ops.uniform(weights[0], sweep.generator)) / count
+    picked = torch.searchsorted(weights.cumsum(0), points).clamp(max=reservoir.rows - 1)
+    return sweep.run(target, reservoir.select(picked), steps), share

@@ -17,8 +17,9 @@ from energyql.training.task import Knobs, Task
 
 # Updates between surveys of the modes, which give parallel tempering its references.
 _SURVEY_EVERY = 64
-_RESERVOIR = 4096
-# Trajectory tempering freezes a new copy below the first swap rate, and goes back to the last below the second.
+_RESERVOIR, _WEIGH_EVERY = 8192, 16
+# Trajectory tempering freezes a new copy below that swap rate. It goes back, and slows down, if the new reservoir
+# would rest on less than that share of the old.
 _FREEZE_BELOW, _RETREAT_BELOW = 0.3, 0.1
 
 
@@ -138,12 +139,13 @@ def trajectory_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, 
         _freeze(task, target, reservoir)
     frozen, state = under("frozen/params", task.store), recalled(task, "chains", task.chains)[1]
     picked = torch.randperm(_RESERVOIR, generator=task.generator, device=task.like.device)[: task.chains]
-    state, _, chance = tempering.exchange(target, state, frozen, reservoir.select(picked[torch.arange(task.chains) % len(picked)]), task.generator)
+    state, chance = tempering.exchange(target, state, frozen, reservoir.select(picked[torch.arange(task.chains) % len(picked)]), task.generator)
     state = advanced(task, "chains", target, state, knobs.steps)
     rate = task.store["frozen/rate"] = task.store["frozen/rate"].lerp(chance.mean().to(task.like.dtype), 0.3)
-    if rate < _FREEZE_BELOW:
-        reservoir, accepted = tempering.from_reservoir(target, reservoir, frozen, sweep, _RESERVOIR, 12, knobs.steps)
-        if accepted < _RETREAT_BELOW:
+    # A few states can gain weight fast while swaps still look healthy, so the whole reservoir is weighed now and then.
+    if rate < _FREEZE_BELOW or (update % _WEIGH_EVERY == 0 and tempering.weighed(target, reservoir, frozen)[1] < 0.6):
+        reservoir, share = tempering.from_reservoir(target, reservoir, frozen, sweep, _RESERVOIR, 10 * knobs.steps)
+        if share < _RETREAT_BELOW:
             raise LostTheLadder
         _freeze(task, target, reservoir)
     remember(task, "chains", target, state)

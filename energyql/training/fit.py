@@ -17,15 +17,15 @@ from energyql.errors import DataError, TrainingError
 from energyql.evaluation import exact
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import Dataset
-from energyql.language.spec import Coupling, Spec, Term
 from energyql.planning import plan
 from energyql.planning.layout import Structure
 from energyql.planning.plan import Stage
 from energyql.planning.pretraining import Shallow, deep_kind
 from energyql.training import pretrain
-from energyql.training.initial import from_marginals
+from energyql.training.defaults import default_knobs
+from energyql.training.initial import starting_values
 from energyql.training.loop import Budget, Loop, Position
-from energyql.training.task import Knobs, Task
+from energyql.training.task import Task
 
 _BATCH = 100
 _GENERATIVE = 0.01
@@ -48,26 +48,6 @@ class History(list[dict[str, Any]]):
             knobs = f"{r['method']:<6} {r['lr']:>8.2g} {r['steps']:>5} {r['decay']:>8.2g}"
             lines.append(f"{r['stage']:>5} {r['update']:>8} {r['epoch']:>8.1f} {r['seconds']:>8.1f}  {knobs} {scores}  {note}".rstrip())
         return "\n".join(lines)
-
-
-def _fan_in(term: Term, spec: Spec) -> int:
-    """About how many weights meet at one unit. Adam moves them all alike, so their field moves that much faster."""
-    if isinstance(term, Coupling) and term.kind != "dense":
-        return term.weight.size // min(term.weight.shape[:2]) if term.kind == "conv" else 1
-    return max((spec.layers[name].size for name in term.layers), default=1)
-
-
-def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
-    spec = task.energy.spec
-    if task.optimizer == "adam":
-        lr = min(0.05, 0.15 / max((_fan_in(term, spec) for term in task.energy.structure.terms), default=1) ** 0.5)
-    else:
-        # A step in a weight between spins moves the energy four times as far as between bits, at each end.
-        spins = max((sum(spec.layers[n].unit == "spin" for n in term.layers) for term in spec.terms), default=0)
-        lr = 0.1 / 4**spins
-    gentle = 0.05 if stage.positive == "up_down" else 0.2
-    tuned = all(layer.switch for layer in spec.layers.values())
-    return Knobs(stage.method, lr * (gentle if pretrained else 1), 1 if stage.method == "cd" else 10 if tuned else 5)
 
 
 class Run:
@@ -125,25 +105,29 @@ class Run:
         tensors |= prefixed(f"stage/{stage}", task.params) if task.energy is not self.energy else {}
         return self.details | {"position": asdict(self.loop.at)}, tensors
 
-    def _split(self) -> tuple[Dataset, Dataset | None]:
-        count = min(len(self.data) // 10, _MOST_HELD_OUT)
-        if self.valid is not None or not self.watched or count < _FEWEST_HELD_OUT:
-            return self.data, self.valid
-        order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(self.details["seed"]))
-        return self.data.subset(order[count:].sort()[0]), self.data.subset(order[:count])
+    def _split(self, whole: Dataset) -> tuple[Dataset, Dataset | None]:
+        count = min(len(whole) // 10, _MOST_HELD_OUT)
+        if count < _FEWEST_HELD_OUT:
+            return whole, None
+        order = torch.randperm(len(whole), generator=torch.Generator().manual_seed(self.details["seed"]))
+        return whole.subset(order[count:].sort()[0]), whole.subset(order[:count])
 
     def _shallow_params(self, number: int, shallow: Shallow, energy: Energy, data: Dataset) -> dict[str, Tensor]:
         params = under(f"stage/{number}", self.tensors)
         if not params:
             params = energy.initial_params(self.base.like, self.generator)
-            for name, value in from_marginals(energy.state(params, self.base.like), data, list(params)).items():
+            for name, value in starting_values(energy.state(params, self.base.like), data, list(params)).items():
                 params[name].copy_(value)
             params |= {name: self.base.params[name].detach().clone() for name in params if name in self.frozen}
         return {name: value.requires_grad_() for name, value in params.items()}
 
-    def _start(self, stage: Stage, energy: Energy, params: dict[str, Tensor], data: Dataset, valid: Dataset | None) -> Loop:
+    def _start(self, stage: Stage, energy: Energy, params: dict[str, Tensor], whole: Dataset, valid: Dataset | None) -> Loop:
         settings, deep = self.settings, stage.shallow is None
-        batch = min(settings.get("batch_size", _BATCH), len(data))
+        # A stage with replicas models no real data, so its likelihood says little; pseudolikelihood is for doing without it.
+        watched = self.watched and not (stage.shallow and stage.method == "cd")
+        watched = watched and (stage.method != "pseudolikelihood" or valid is not None)
+        data, valid = self._split(whole) if watched and valid is None else (whole, valid)
+        batch = min(settings.get("batch_size", _BATCH), len(whole))
         task = Task(
             *(energy, params, self.base.like, data, self.generator),
             learning=[name for name in params if name.replace("'", "") not in self.frozen],
@@ -157,17 +141,14 @@ class Run:
         )
         given = {key: settings[key] for key in ("lr", "steps", "method") if key in settings and (deep or key != "method")}
         knobs = replace(default_knobs(task, stage, deep and len(self.stages) > 1), **given)
-        position = Position.from_dict(self.details["position"]) if self.details["position"] else Position(knobs, self.details["seed"])
-        updates = math.ceil(settings["epochs"] * len(data) / batch) if "epochs" in settings else None
+        position = Position.from_dict(self.details["position"]) if self.details["position"] else Position(knobs, knobs, self.details["seed"])
+        updates = math.ceil(settings["epochs"] * len(whole) / batch) if "epochs" in settings else None
         later = sum(later.share for later in self.stages[self.details["stage"] :])
         seconds = (settings["seconds"] - self.details.get("spent", 0)) * stage.share / later if "seconds" in settings else None
         spec = energy.spec
         own_penalty = spec.penalties or any(param.l1 or param.l2 for param in spec.params.values())
         fixed = {*given, *["decay"] * bool(own_penalty or valid is None), *["method"] * (not deep or "method" in settings)}
-        # A stage with replicas models no real data, so its likelihood says little.
-        watched = self.watched and not (stage.shallow and stage.method == "cd") and (deep or len(self.stages) > 1)
-        watched = watched and (knobs.method != "pseudolikelihood" or self.valid is not None)
-        loop = Loop(task, position, Budget(updates, seconds and max(seconds, 1e-3), stage.share), fixed, watched, valid)
+        loop = Loop(task, position, Budget(updates, seconds and max(seconds, 1e-3), stage.share), fixed, watched, valid, whole)
         loop.best = under("best", self.tensors)
         return loop
 
@@ -178,9 +159,9 @@ class Run:
             self.details["seed"] = ops.new_key(self.generator)
             self.tensors = prefixed("store", learned)
             with torch.no_grad():
-                for name, value in from_marginals(self.base, self.data, open_names).items():
+                for name, value in starting_values(self.base, self.data, open_names).items():
                     params[name].copy_(value)
-        data, valid = self._split()
+        data, valid = self.data, self.valid
         stages, trained = self.stages, []
         for number, stage in enumerate(stages):
             energy, own, parts, began = self.energy, params, [data, valid], time.perf_counter()

@@ -14,6 +14,7 @@ from energyql.energy.expressions import evaluate
 from energyql.energy.target import conditioned
 from energyql.evaluation.variational import ITERATIONS
 from energyql.planning.depth import upward_order
+from energyql.planning.plan import REFINING
 from energyql.planning.terms import Bias
 from energyql.sampling.tuned import from_cells, low_value, to_cells
 from energyql.training import chains
@@ -43,7 +44,7 @@ def fusable(task: Task) -> bool:
         and all(spec.layers[m.a].role == "visible" and [n and n.name for n in matrices].count(m.name) == 1 for m in lateral)
         and len({m.a for m in lateral}) == len(lateral)
         and len({(m.name, spec.layers[m.a].feature_shape, spec.layers[m.b].feature_shape) for m in matrices if m}) == len(weights)
-        and (task.positive == "mean_field" or not any(structure.layout(spec.named("hidden")).neighbours.values()))
+        and (task.positive in ("mean_field", "refined") or not any(structure.layout(spec.named("hidden")).neighbours.values()))
     )
 
 
@@ -67,7 +68,8 @@ class Fused:
         shapes = [Shape(layer.size, layer.width, low_value(layer)) for layer in self.layers]
         self.network = Network(shapes, [Edge(*use[:3]) for use in uses])
         self.uses, self.upward = np.array(uses, update.USE), [number(name) for name in upward_order(posterior)]
-        self.rounds = ITERATIONS if any(posterior.neighbours.values()) else 0
+        coupled = any(posterior.neighbours.values())
+        self.rounds, self.sweeps = ITERATIONS * (coupled and task.positive == "mean_field"), REFINING * (coupled and task.positive == "refined")
         self.sources = np.array([(-1, 1, 0, 1)] * len(self.names), update.SOURCE)
         known = set(task.data.columns)
         for name in upward_order(posterior):
@@ -150,7 +152,7 @@ class Fused:
         weight = (weight / weight.mean(1, keepdim=True)).float().numpy()
         data = update.Data(*self.cells, task.data.index[batches].numpy(), weight, np.array(effective_rates(task, first, rates)))
         recipe = update.Recipe(
-            *(matrices, self.uses, self.sources, np.array(self.upward, np.int64), self.rounds, self.summed, knobs.steps),
+            *(matrices, self.uses, self.sources, np.array(self.upward, np.int64), self.rounds, self.sweeps, self.summed, knobs.steps),
             *(restart, task.optimizer == "adam", MOMENTUM[task.optimizer], SECOND_MOMENTUM, EPSILON),
         )
         if "key" not in task.store:

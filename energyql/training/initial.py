@@ -10,6 +10,7 @@ from energyql.energy.units import Moments
 from energyql.io.data import Dataset
 
 _MOST_CELLS = 2**23
+_FIRST_ACTIVE = 16
 
 
 def _moments(base: State, data: Dataset, name: str) -> Moments:
@@ -46,4 +47,14 @@ def from_marginals(base: State, data: Dataset, open_names: Collection[str]) -> d
         if names:
             fitted = state.unit(layer).fitted(_moments(base, data, layer))
             values |= {name: fitted[short].reshape(spec.params[name].shape) for short, name in names.items() if short in fitted}
+    return values
+
+
+def starting_values(base: State, data: Dataset, open_names: Collection[str]) -> dict[str, Tensor]:
+    """The marginals for observed layers. A wide hidden binary layer starts sparse: it learns faster, and flips less."""
+    values = from_marginals(base, data, open_names)
+    for name in open_names:
+        layer = base.energy.spec.layers.get(base.energy.spec.params[name].layer or "")
+        if layer and (layer.role, layer.unit) == ("hidden", "binary") and layer.size > 2 * _FIRST_ACTIVE:
+            values[name] = torch.full_like(base.params[name], max(0.05, _FIRST_ACTIVE / layer.size)).logit()
     return values

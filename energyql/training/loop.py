@@ -15,6 +15,7 @@ from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import Dataset
 from energyql.training import fused, monitor
 from energyql.training.chains import LostTheLadder
+from energyql.training.defaults import sweeps_for
 from energyql.training.monitor import Score
 from energyql.training.objective import Objective
 from energyql.training.task import Knobs, Task
@@ -26,7 +27,7 @@ _MOST_RETREATS = 8
 # Of a budget: the first cycle's share, and the share after which the rest is one cycle.
 _FIRST_SHARE, _LAST_FROM = 1 / 64, 0.3
 # With no budget: the first cycle's updates, and the most updates and estimated microseconds of a whole run.
-_FIRST_UPDATES, _MOST_UPDATES, _MOST_WORK = 250, 64_000, 4e7
+_FIRST_UPDATES, _MOST_UPDATES, _MOST_WORK = 250, 64_000, 2.5e7
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Position:
     """Where a stage has got to. With `Task.store` and the generator it is all that resuming needs."""
 
     knobs: Knobs
+    best_knobs: Knobs
     seed: int
     update: int = 0
     seconds: float = 0.0
@@ -50,7 +52,11 @@ class Position:
     length: float = 0.0
     last: bool = False
     best: Score | None = None
+    # How much better training rows scored than held-out ones before any training, by chance.
+    offset: float | None = None
     stalls: int = 0
+    failures: int = 0
+    tried_tempering: bool = False
     retreats: int = 0
     work: float = 0.0
     done: bool = False
@@ -58,18 +64,22 @@ class Position:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Position":
-        return cls(**saved | {"knobs": Knobs(**saved["knobs"]), "best": saved["best"] and Score(**saved["best"])})
+        return cls(**saved | {key: Knobs(**saved[key]) for key in ("knobs", "best_knobs")} | {"best": saved["best"] and Score(**saved["best"])})
 
 
 class Loop:
     def __init__(
-        self, task: Task, position: Position, budget: Budget, fixed: Collection[str], watched: bool, valid: Dataset | None
+        self, task: Task, position: Position, budget: Budget, fixed: Collection[str], watched: bool, valid: Dataset | None, whole: Dataset
     ) -> None:
-        """`fixed` names the knobs that the user set. Only a `watched` run is scored and adapted."""
+        """`fixed` names the knobs that the user set. Only a `watched` run is scored and adapted.
+
+        The last cycle trains on `whole`, which takes back any rows that were set aside.
+        """
         self.task, self.at, self.budget, self.fixed, self.watched, self.valid = task, position, budget, fixed, watched, valid
+        self.whole, self._part = whole, task.data
         self.objective, self.fused = Objective(task), fused.Fused(task) if fused.fusable(task) else None
         self.best: dict[str, Tensor] = {}
-        self._good, self._order = self._snapshot(), (-1, torch.empty(0))
+        self._good, self._order = self._snapshot(), ((-1, 0), torch.empty(0))
         self._per_update, self._compiled = 0.0, False
         if not position.length:
             position.length = self._first_length()
@@ -80,7 +90,8 @@ class Loop:
 
     def _first_length(self) -> float:
         if not self._bounded:
-            return _FIRST_UPDATES if self.watched else 8 * _FIRST_UPDATES
+            self.at.last = not self.watched
+            return 8 * _FIRST_UPDATES if self.at.last else _FIRST_UPDATES
         expected = min(self.budget.updates or math.inf, (self.budget.seconds or math.inf) * 1e6 / self._cost())
         share = max(_FIRST_SHARE, _FIRST_UPDATES / max(1, expected))
         self.at.last = not self.watched or share > _LAST_FROM
@@ -93,7 +104,7 @@ class Loop:
         rows = 3 * task.batch_size + (2 + knobs.steps * (8 if knobs.method == "pt" else 1)) * task.chains
         if self.fused and knobs.method in fused.METHODS:
             return 10 + rows * (features / 2500 + products / 250_000)
-        return 1500 + 100 * knobs.steps + rows * (features / 300 + products / 100_000)
+        return 1500 * (1 + (knobs.method in ("pt", "ptt"))) + 100 * knobs.steps + rows * (features / 300 + products / 100_000)
 
     def progress(self, update: float | None = None, seconds: float | None = None) -> float:
         update, seconds = self.at.update if update is None else update, self.at.seconds if seconds is None else seconds
@@ -122,8 +133,8 @@ class Loop:
         size, rows = self.task.batch_size, len(self.task.data)
         start, end, parts = first * size, (first + count) * size, []
         for epoch in range(start // rows, (end - 1) // rows + 1):
-            if self._order[0] != epoch:
-                self._order = epoch, torch.from_numpy(np.random.default_rng([self.at.seed, epoch]).permutation(rows))
+            if self._order[0] != (epoch, rows):
+                self._order = (epoch, rows), torch.from_numpy(np.random.default_rng([self.at.seed, epoch]).permutation(rows))
             parts.append(self._order[1][max(0, start - epoch * rows) : end - epoch * rows])
         return torch.cat(parts).view(count, size)
 
@@ -164,46 +175,80 @@ class Loop:
         self._record(event=f"rolled back: {trouble}")
 
     def _record(self, **more: Any) -> None:
-        at, epoch = self.at, self.at.update * self.task.batch_size / len(self.task.data)
+        at, epoch = self.at, self.at.update * self.task.batch_size / len(self.whole)
         at.records.append({"update": at.update, "epoch": epoch, "seconds": at.seconds, **asdict(at.knobs), **more})
 
+    def _score(self, updates: float) -> Score:
+        """Spends about a tenth of the work of that many updates."""
+        began = time.perf_counter()
+        found = monitor.score(self.task, self.valid, min(5e6, max(5e4, 0.1 * updates * self._cost())))
+        # Capped, as the first scoring may compile kernels.
+        self.at.seconds += min(time.perf_counter() - began, 0.5 * self.at.seconds + 0.2)
+        return found
+
+    def _adapted(self, now: Score, keep: bool) -> Knobs:
+        """The knobs for the next cycle, from this one's model."""
+        at, knobs = self.at, self.at.knobs
+        failed = not keep and at.best and now.train - now.error < at.best.train
+        if failed:
+            at.failures, knobs = at.failures + 1, monitor.gentler(knobs)
+        if not failed or knobs.decay > at.best_knobs.decay:
+            knobs = replace(knobs, decay=monitor.evidence_decay(self.task, now.train - now.valid - (at.offset or 0)))
+        if failed and knobs.method == "pt":
+            knobs = replace(knobs, method="pcd", steps=4 * at.knobs.steps)
+        elif "method" not in self.fixed and knobs.method == "pcd" and (failed or not at.tried_tempering):
+            if monitor.has_separated_modes(self.task):
+                at.tried_tempering, knobs = True, replace(knobs, method="pt", steps=2)
+        return replace(knobs, **{key: getattr(at.knobs, key) for key in self.fixed})
+
     def _end_cycle(self) -> None:
-        at, task = self.at, self.task
-        if not self.watched or (at.last and at.best is None and self.valid is None):
+        at = self.at
+        if at.last and at.best is None and (not self.watched or self.valid is None or self.task.data is not self._part):
             self._record()
             at.done = True
             return
-        began, gain = time.perf_counter(), math.inf
-        updates = at.update - (at.records[-1]["update"] if at.records else 0)
-        now = monitor.score(task, self.valid, min(5e6, max(5e4, 0.1 * updates * self._cost())))
-        knobs, keep = monitor.adjusted(at.knobs, now, at.best, self.fixed, len(task.data))
-        self._record(train=now.train, valid=None if self.valid is None else now.valid, error=now.error, kept=keep)
-        if not at.last and knobs.method == "pcd" and "method" not in self.fixed and monitor.has_separated_modes(task):
-            knobs = replace(knobs, method="pt", steps=knobs.steps if "steps" in self.fixed else 2)
-        elif at.best:
-            gain = now.valid - at.best.valid
+        now = self._score(at.update - (at.records[-1]["update"] if at.records else 0))
+        keep, gain = monitor.is_better(now, at.best), now.valid - at.best.valid if at.best else math.inf
+        held_out = self.valid is not None and len(self.task.data) == len(self._part)
+        self._record(train=now.train, valid=now.valid if held_out else None, error=now.error, kept=keep)
+        knobs = at.knobs if at.last else self._adapted(now, keep)
         if keep:
-            at.best, self.best = now, self._snapshot()
-        else:
-            self._restore(self.best)
-        self._good, at.seconds = self.best, at.seconds + min(time.perf_counter() - began, 0.5 * at.seconds + 0.2)
-        at.stalls = at.stalls + 1 if gain < 0.002 + 0.002 * abs(now.valid) else 0
-        slower = self._cost()
-        at.knobs, at.start = knobs, self.progress()
-        at.length *= 2 if keep and knobs.decay == at.records[-1]["decay"] else 1
+            at.best, at.best_knobs, self.best = now, at.knobs, self._snapshot()
+        # A model that only overfitted is the quicker start for the stronger penalty that comes next.
+        self._good = self._snapshot() if knobs.decay > at.knobs.decay and not at.last else self.best
+        self._restore(self._good)
+        at.stalls = at.stalls + 1 if gain < 0.002 * (1 + abs(now.valid)) and knobs.method == at.knobs.method else 0
+        self._next_cycle(knobs, keep)
+
+    def _next_cycle(self, knobs: Knobs, longer: bool) -> None:
+        at, before = self.at, self._cost()
+        same_method, at.knobs, at.start, at.done = knobs.method == at.knobs.method, knobs, self.progress(), at.last
+        at.length *= 2 if longer else 1
         if self._bounded:
-            left = 1 - at.start
-            at.done, at.last = at.last or left <= 0, at.length > _LAST_FROM * left
+            # After a failure no one cycle gets most of the budget.
+            left, at.length = 1 - at.start, min(at.length, 0.125) if at.failures else at.length
+            at.last = at.length > (0.6 if at.failures else _LAST_FROM) * left
             at.length = left * (0.96 if self.budget.updates is None else 1) if at.last else at.length
+            if left <= 0:
+                at.done = True
+                self._restore(self.best)
+                return
         else:
-            at.length = max(_FIRST_UPDATES, at.length // (4 if self._cost() > 4 * slower else 1))
-            ahead = at.update + at.length > _MOST_UPDATES or at.work + at.length * self._cost() > _MOST_WORK * self.budget.share
-            at.done = at.stalls >= 2 or ahead
+            at.length = max(_FIRST_UPDATES, at.length // (4 if self._cost() > 4 * before else 1))
+            work = at.work + 3 * at.length * self._cost()
+            at.last = at.stalls >= 2 or at.update + 3 * at.length > _MOST_UPDATES or work > _MOST_WORK * self.budget.share
+        if "steps" not in self.fixed and same_method and knobs.method == "pcd":
+            expected = at.length * (at.update / at.start if self._bounded else 1)
+            at.knobs = replace(knobs, steps=max(knobs.steps, sweeps_for(expected, knobs.steps)))
 
     def run(self, after_chunk: Callable[[], bool], every: int | None = None) -> None:
         """`after_chunk` may stop the run by returning True. With `every`, it is called at least each that many rows."""
         at, size = self.at, self.task.batch_size
+        if at.offset is None and not at.last and "decay" not in self.fixed:
+            first = self._score(0)
+            at.offset = max(-2 * first.chance, min(2 * first.chance, first.train - first.valid))
         while not at.done:
+            self.task.data = self.whole if at.last else self._part
             if self.progress() >= at.start + at.length * (1 - 1e-9):
                 self._end_cycle()
             else:

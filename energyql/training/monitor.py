@@ -1,7 +1,6 @@
 """Scoring a model between cycles of training, and deciding what the next cycle changes."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +15,7 @@ from energyql.training import chains
 from energyql.training.task import Knobs, Task
 
 _MOST_ROWS = 2000
-_MOST_STEPS = 64
+_MOST_STEPS = 24
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,8 @@ class Score:
     train: float
     valid: float
     error: float
+    # The standard error of train - valid, from the rows that happened to fall in each.
+    chance: float
 
 
 def _some(data: Dataset, count: int) -> Dataset:
@@ -43,13 +44,13 @@ def score(task: Task, valid: Dataset | None, microseconds: float) -> Score:
     costly = spec.named("input") or task.positive != "exact" or task.data.has_missing
     rows = int(min(_MOST_ROWS, max(64, microseconds / (layout.size[0] / 10 + layout.size[1] / 2000)) if costly else math.inf))
     parts = [_some(data, rows) for data in (task.data, valid) if data is not None]
-    means, error, generative, shared = [], 0.0, task.generative if task.predict else 1.0, None
+    means, error, variance, generative, shared = [], 0.0, 0.0, task.generative if task.predict else 1.0, None
     for part in parts:
         state, masks = part.batch(base, None, generator)
         share = replace(evaluator, microseconds=evaluator.microseconds / 2)
-        found = [(1.0, share.log_marginal(state, masks, len(part), bound=task.positive == "mean_field" and not masks))]
+        found = [(1.0, share.log_marginal(state, masks, len(part), quick=True))]
         if task.predict:
-            found.append((generative - 1, share.log_marginal(*part.without(task.predict).batch(base, None, generator), len(part))))
+            found.append((generative - 1, share.log_marginal(*part.without(task.predict).batch(base, None, generator), len(part), quick=True)))
         if generative:
             inputs = state.with_rows({name: state[name] for name in spec.named("input")}, state.rows if spec.named("input") else 1)
             if inputs or shared is None:
@@ -57,8 +58,9 @@ def score(task: Task, valid: Dataset | None, microseconds: float) -> Score:
             found.append((-generative, shared))
         values = sum(factor * estimate.rows for factor, estimate in found)
         means.append(float((values if part.weights is None else values * part.weights.to(task.like.device)).mean()))
+        variance += float(values.var(correction=0)) / len(part)
         error = max(error, sum(abs(factor) * (estimate.high - estimate.low) / 4 for factor, estimate in found))
-    return Score(means[0], means[-1], error)
+    return Score(means[0], means[-1], error, variance**0.5)
 
 
 @torch.no_grad()
@@ -71,21 +73,26 @@ def has_separated_modes(task: Task) -> bool:
     if sweep.cost(target, 128) > 3000:
         return False
     state = sweep.run(replace(target, adapt=True), chains.at_data(task, target, blank), 16)
-    return len(Survey(target, state, sweep, 32 if sweep.compiled else 4).mixture(128)[0]) > 1
+    groups = Survey(target, state, sweep, 32 if sweep.compiled else 4).clusters(torch.arange(128))
+    return 1 < len(groups) <= 8 and len(groups[1]) > 3
 
 
-def adjusted(knobs: Knobs, now: Score, best: Score | None, fixed: Collection[str], rows: int) -> tuple[Knobs, bool]:
-    """The settings for the next cycle, and whether this cycle's model is the one to keep."""
-    if best is None:
-        return knobs, True
-    slack = max(now.error, best.error)
-    keep = now.valid > best.valid - slack
-    changes: dict[str, float] = {}
-    widened = (now.train - now.valid) - (best.train - best.valid)
-    if widened > max(now.valid - best.valid, 0) + 1e-3 * abs(now.valid) and now.train > best.train:
-        changes["decay"] = max(3 * knobs.decay, 0.3 / rows)
-    elif not keep and now.train < best.train and knobs.decay and now.train - now.valid < 0.8 * (best.train - best.valid):
-        changes["decay"] = knobs.decay / 2
-    elif not keep:
-        changes |= {"lr": knobs.lr / 2, "steps": min(_MOST_STEPS, 2 * knobs.steps)}
-    return replace(knobs, **{key: value for key, value in changes.items() if key not in fixed}), keep  # type: ignore[arg-type]
+def is_better(now: Score, best: Score | None) -> bool:
+    """A tie goes to the later model, but one that is hard to score is not given the benefit of the doubt."""
+    return best is None or now.valid - now.error > best.valid - 2 * best.error - 1e-4 * abs(best.valid)
+
+
+@torch.no_grad()
+def evidence_decay(task: Task, gap: float) -> float:
+    """An l2 penalty from how much better training rows score than held-out ones.
+
+    That gap times the rows counts the parameters in effective use (Akaike), and MacKay's evidence rule sets the
+    penalty to that count over twice the squared weights. Held-out scores peak at about 1.5 times that.
+    """
+    size = sum(float(task.params[name].square().sum()) for name in task.learning if task.decayed(name))
+    return 0.75 * max(0.0, gap) / size if size else 0.0
+
+
+def gentler(knobs: Knobs) -> Knobs:
+    """For when chains could not keep up with the weights."""
+    return replace(knobs, lr=knobs.lr / 2.5, steps=min(_MOST_STEPS, 2 * knobs.steps))

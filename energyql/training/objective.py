@@ -1,6 +1,7 @@
 """One update in plain torch, for any model: the two phases, the penalties, and autograd."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,9 +15,9 @@ from energyql.errors import InfinitePartitionError
 from energyql.evaluation import exact, variational
 from energyql.io.checkpoint import under
 from energyql.language.spec import Penalty
-from energyql.planning.plan import LISTED_IN_TRAINING
+from energyql.planning.plan import LISTED_IN_TRAINING, REFINING
 from energyql.sampling.modes import imputed, initialised
-from energyql.sampling.sweep import draw_children
+from energyql.sampling.sweep import draw_children, draw_factorised
 from energyql.training import chains
 from energyql.training.optimiser import Optimiser, effective_rates
 from energyql.training.pseudolikelihood import log_pseudolikelihood
@@ -69,7 +70,8 @@ class Objective:
         if plan and plan.log_states <= LISTED_IN_TRAINING and (task.positive == "exact" or not plan.enumerated):
             return _exactly(target, _tracked(live, state), plan, self.wanted)
         complete = not masks and all(name in data for name in self.spec.named("visible"))
-        if task.positive == "mean_field" and all(self.spec.layers[name].switch for name in target.layout.free):
+        # Means can stand in for units only where the own energy is linear in them.
+        if task.positive == "mean_field" and all(self.spec.layers[name].kind.discrete for name in target.layout.free):
             with torch.no_grad():
                 settled = variational.mean_field(target, state)[0]
             state = _tracked(live, state).probe({name: settled.feature(name) for name in target.layout.free})
@@ -77,6 +79,9 @@ class Objective:
         with torch.no_grad():
             if task.positive == "up_down" and complete:
                 state = variational.upward(target, state, under("recognition", task.store), task.generator)[0]
+            elif task.positive == "refined" and complete:
+                start = replace(target, reference=variational.mean_field(target, state, 0)[1])
+                state = chains.advanced(task, key, target, draw_factorised(start, state, task.generator), REFINING)
             else:
                 state = chains.per_row(task, key, rows, target, state, {}, steps)
         return _with_summed(live, target, state, self.wanted)

@@ -25,7 +25,7 @@ class Reporter:
     def __call__(self) -> bool:
         loop, stage = self.run.loop, self.run.details["stage"]
         assert loop
-        epoch = loop.at.update * loop.task.batch_size // len(loop.task.data)
+        epoch = loop.at.update * loop.task.batch_size // len(loop.whole)
         if not self.bar.disable:
             score = f", {'held-out' if loop.valid else 'training'} score {loop.at.best.valid:.2f}" if loop.at.best else ""
             self.bar.set_description_str(f"stage {stage + 1}/{len(self.shares)} {loop.at.knobs.method}", refresh=False)

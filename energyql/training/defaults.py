@@ -1,0 +1,50 @@
+"""Where the learning rate and the number of sweeps start, read from the model and the data."""
+
+import torch
+
+from energyql.language.spec import Coupling, Spec, Term
+from energyql.planning.plan import Stage
+from energyql.training.task import Knobs, Task
+
+
+def _fan_in(term: Term, spec: Spec) -> int:
+    """About how many weights meet at one unit. Adam moves them all alike, so their field moves that much faster."""
+    if isinstance(term, Coupling) and term.kind != "dense":
+        return term.weight.size // min(term.weight.shape[:2]) if term.kind == "conv" else 1
+    return max((spec.layers[name].size for name in term.layers), default=1)
+
+
+@torch.no_grad()
+def _largest_variance(task: Task) -> float:
+    """Of the data along any direction, with spins counted as bits. It limits the rate at which SGD is stable."""
+    state = task.data.batch(task.base(), torch.linspace(0, len(task.data) - 1, min(len(task.data), 512)).long())[0]
+    rows = torch.cat([state.feature(n).flatten(1) / (1 + (state.unit(n).layer.unit == "spin")) for n in state], 1)
+    rows = rows - rows.mean(0)
+    gram = rows @ rows.T / len(rows)
+    vector = gram[gram.diagonal().argmax()]
+    for _ in range(16):
+        vector = gram @ torch.nn.functional.normalize(vector, dim=0)
+    return float(vector.norm())
+
+
+def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
+    spec, terms = task.energy.spec, task.energy.structure.terms
+    if task.optimizer == "adam":
+        lr = min(0.05, 0.15 / max((_fan_in(term, spec) for term in terms), default=1) ** 0.5)
+    elif all(layer.switch for layer in spec.layers.values()):
+        # A step in a weight moves the energy four times as far for each end that is a spin.
+        spins = max((sum(spec.layers[name].unit == "spin" for name in term.layers) for term in terms), default=0)
+        lr = 0.35 / max(1, _largest_variance(task)) ** 0.5 / 4**spins
+    else:
+        lr = 0.01
+    if pretrained and stage.positive == "up_down":
+        lr /= 20
+    elif stage.method == "ptt":
+        # Each frozen copy inherits the errors of the last, so the trajectory should be short.
+        lr /= 4
+    return Knobs(stage.method, lr, 1 if stage.method == "cd" and stage.shallow else 3)
+
+
+def sweeps_for(updates: float, steps: int) -> int:
+    """Sweeps an update for a cycle that has time for that many updates of `steps` sweeps: longer runs repay more."""
+    return round(min(25, (updates * (steps + 4) / 2000) ** (1 / 3)))
