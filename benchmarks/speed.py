@@ -5,11 +5,13 @@ python benchmarks/speed.py [rbm] [potts] [graphs] [terms] [dbm] [scale]
 
 import subprocess
 import sys
+import typing
 import warnings
 
 import by_hand
 import numpy as np
 import torch
+import typing_extensions
 from common import DATA, compare, run_chosen
 
 import energyql as eq
@@ -158,15 +160,15 @@ def dbm():
 
 
 _MEASURED = """
-import resource, time, numpy as np, torch, energyql as eq
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+import time, numpy as np, torch, energyql as eq
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 eq.compile("ising").sample(1, steps=1)
 {}
 """
 
 
 def scale():
-    """Each in a process of its own, for its peak memory."""
+    """Each in a process of its own, for its peak memory as Linux reports it."""
     lattice = (
         "before, began = peak(), time.perf_counter(); model = eq.compile('ising', consts=dict(side={0}))\n"
         "took = time.perf_counter() - began; model.sample(16, steps=10)\n"
@@ -181,5 +183,7 @@ def scale():
 
 
 if __name__ == "__main__":
+    # rbms 0.6 asks for Python 3.12, and this is all that it needs of it.
+    typing.override = typing_extensions.override
     warnings.simplefilter("ignore", FutureWarning)
     run_chosen({section.__name__: section for section in (rbm, potts, graphs, terms, dbm, scale)})

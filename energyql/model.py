@@ -240,7 +240,7 @@ class Model(nn.Module):
         steps: int | None = None,
         chains: int | None = None,
         optimizer: str | None = None,
-        pretrain: str | None = None,
+        pretrain: str | Sequence[str] | None = None,
         posterior: str | None = None,
         predict: str | Sequence[str] | None = None,
         generative: float | None = None,

@@ -165,3 +165,9 @@ def conditioned(
     absent = [name for name in state.energy.spec.modelled if name not in state]
     layout = state.energy.structure.layout([*absent, *masks], set(absent).difference(keep) if temperature == 1 else ())
     return Target(layout, masks, temperature), completed(state)
+
+
+def without(state: State, masks: Mapping[str, Tensor], names: Collection[str]) -> tuple[State, dict[str, Tensor]]:
+    """The same data with those layers left out."""
+    rest = state.with_rows({name: state[name] for name in state if name not in names}, state.rows)
+    return rest, {name: mask for name, mask in masks.items() if name not in names}

@@ -112,7 +112,7 @@ def log_weights(
     if corrections is not None:
         drawn, log_q = upward(many, state.repeat(draws), corrections, generator)
     else:
-        naturals = replace(target, reference=mean_field(target, state, 30)[1]).repeat(draws).reference or {}
+        naturals = replace(target, reference=mean_field(target, state, 2 * ITERATIONS)[1]).repeat(draws).reference or {}
         drawn, log_q = state.repeat(draws), state.like.new_zeros(())
         for name in [name for name in naturals if name not in summed]:
             conditional = Conditional(drawn, name, naturals[name], many.masks.get(name))

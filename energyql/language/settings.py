@@ -49,10 +49,17 @@ def _frozen(value: Any, spec: Spec) -> list[str]:
     return [name for name, param in spec.params.items() if name in names or name in tied or param.layer in names]
 
 
+def _pretraining(value: Any, _: Spec) -> list[str]:
+    words = _words("kind of pretraining", value, PRETRAINING)
+    if len(words) != 1 and sorted(words) not in (["greedy", "only"], ["dbm", "only"]):
+        raise SettingError("pretrain is one word, or greedy or dbm together with only")
+    return words
+
+
 SETTINGS: dict[str, Callable[[Any, Spec], Any]] = {
     "method": lambda value, _: _word("method", value, METHODS),
     "optimizer": lambda value, _: _word("optimizer", value, OPTIMIZERS),
-    "pretrain": lambda value, _: _word("kind of pretraining", value, PRETRAINING),
+    "pretrain": _pretraining,
     "posterior": lambda value, _: _word("posterior", value, ("mean_field", "sampled")),
     "epochs": lambda value, _: count("epochs", value, 0),
     "steps": lambda value, _: count("steps", value),

@@ -11,8 +11,9 @@ BLOCK = 4 * LANES
 _WIDE = ir.VectorType(ir.IntType(64), LANES)
 
 
-@primitive(types.UniTuple(Lanes, 4))
-def _uniforms(builder: Any, key: Any, *counter: Any) -> Any:
+def _words(builder: Any, key: Any, *counter: Any) -> list[Any]:
+    """The four output words for sixteen counters in a row."""
+
     def wide(value: int) -> Any:
         return ir.Constant(_WIDE, [value] * LANES)
 
@@ -30,10 +31,30 @@ def _uniforms(builder: Any, key: Any, *counter: Any) -> Any:
             first,
         ]
         keys = [builder.add(keys[0], wide(0x9E3779B9)), builder.add(keys[1], wide(0xBB67AE85))]
-    # The top 23 bits and a half give an odd multiple of 2^-24, strictly between 0 and 1.
-    eight, one = (ir.Constant(INTS, [value] * LANES) for value in (8, 1))
-    odd = [builder.or_(builder.lshr(builder.trunc(word, INTS), eight), one) for word in words]
-    return [builder.fmul(builder.sitofp(word, FLOATS), ir.Constant(FLOATS, [2.0**-24] * LANES)) for word in odd]
+    return [builder.trunc(word, INTS) for word in words]
+
+
+def _to_uniform(builder: Any, word: Any) -> Any:
+    """The top 23 bits and a half give an odd multiple of 2^-24, strictly between 0 and 1."""
+    odd = builder.or_(builder.lshr(word, ir.Constant(INTS, [8] * LANES)), ir.Constant(INTS, [1] * LANES))
+    return builder.fmul(builder.sitofp(odd, FLOATS), ir.Constant(FLOATS, [2.0**-24] * LANES))
+
+
+@primitive(types.UniTuple(Lanes, 4))
+def _uniforms(builder: Any, key: Any, *counter: Any) -> Any:
+    return [_to_uniform(builder, word) for word in _words(builder, key, *counter)]
+
+
+@primitive(types.UniTuple(Lanes, 8))
+def _paired_uniforms(builder: Any, key: Any, *counter: Any) -> Any:
+    halves, found = ir.VectorType(ir.IntType(16), 2 * LANES), []
+    for word in _words(builder, key, *counter):
+        parts = builder.bitcast(word, halves)
+        for first in (0, LANES):
+            order = [first + half for half in range(LANES)] + [first + (half ^ 1) for half in range(LANES)]
+            mixed = builder.shuffle_vector(parts, parts, ir.Constant(ir.VectorType(ir.IntType(32), 2 * LANES), order))
+            found.append(_to_uniform(builder, builder.bitcast(mixed, INTS)))
+    return found
 
 
 @kernel
@@ -45,3 +66,16 @@ def fill_uniform(out: Any, count: int, key: int, first: int, chain: int, sweep: 
         store(out, start + LANES, b)
         store(out, start + 2 * LANES, c)
         store(out, start + 3 * LANES, d)
+
+
+@kernel
+def fill_paired(out: Any, count: int, key: int, first: int, group: int, sweep: int, purpose: int) -> None:
+    """`fill_uniform` at half the cost, for lanes that hold separate chains.
+
+    Lane i + 8 reads lane i's word with its halves swapped. Each chain still gets an exact stream of its own, and the
+    two share only bits that matter to one of them less than once in 65,536 draws.
+    """
+    for start in range(0, count, 2 * BLOCK):
+        found = _paired_uniforms(key, (first + start) >> 3, group, sweep, purpose)
+        for number in range(8):
+            store(out, start + number * LANES, found[number])

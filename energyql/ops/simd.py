@@ -1,5 +1,6 @@
 """Sixteen float32 lanes as a Numba value. LLVM maps them to whatever vectors the CPU has."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,9 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 LANES = 16
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+
+# Chebyshev's interpolant of degree 5 to exp on [-log(2) / 2, log(2) / 2], lowest power first.
+_EXP_SERIES = (1.00000008, 1.00000001, 0.49998869, 0.166665052, 0.0419175456, 0.00836915396)
 
 Kernel = Callable[..., Any]
 
@@ -151,7 +155,7 @@ def largest(builder: Any, value: Any) -> Any:
 
 @primitive(Lanes)
 def exp(builder: Any, x: Any) -> Any:
-    """exp(x) for x clamped to [-80, 80], within 1e-6 of it relatively."""
+    """exp(x) for x clamped to [-80, 80]. The relative error is below 1e-5, and below 1e-6 within [-10, 10]."""
 
     def constant(value: float) -> Any:
         return ir.Constant(FLOATS, [value] * LANES)
@@ -164,9 +168,9 @@ def exp(builder: Any, x: Any) -> Any:
     # Adding 1.5 * 2^23 rounds x / log 2 to a whole number, which lands in the low bits.
     shifted = multiply_add(x, constant(1.4426950408889634), constant(12582912.0))
     whole = builder.fsub(shifted, constant(12582912.0))
-    rest = multiply_add(whole, constant(2.12194440e-4), multiply_add(whole, constant(-0.693359375), x))
-    series = constant(1 / 720)
-    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+    rest = multiply_add(whole, constant(-math.log(2)), x)
+    series = constant(_EXP_SERIES[-1])
+    for coefficient in _EXP_SERIES[-2::-1]:
         series = multiply_add(series, rest, constant(coefficient))
     exponent = builder.shl(builder.bitcast(shifted, INTS), ir.Constant(INTS, [23] * LANES))
     return builder.bitcast(builder.add(builder.bitcast(series, INTS), exponent), FLOATS)

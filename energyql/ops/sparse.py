@@ -7,12 +7,13 @@ from numba import prange
 
 from energyql.ops import threads
 from energyql.ops.draws import two_state
-from energyql.ops.philox import fill_uniform
+from energyql.ops.philox import fill_paired, fill_uniform
 from energyql.ops.simd import LANES, exp, fma, if_equal, if_less, kernel, load, splat, store
 
 # Fewer chains than this would leave too many lanes idle.
 FEWEST_IN_LANES = 4
-_RUN = 64
+# Sites whose fields and random numbers stay in the first-level cache together.
+_RUN = 192
 
 
 class Graph(NamedTuple):
@@ -26,6 +27,7 @@ class Graph(NamedTuple):
     # K for categorical sites; else 1, and the values are `low` and 1.
     width: int
     low: float
+    stride: int = 1
 
 
 class Sites(NamedTuple):
@@ -69,33 +71,47 @@ def _across_chains(table: Any, index: int, shared: bool) -> Any:
 
 
 @kernel
-def _sweep_chains(graph: Graph, sites: Sites, first: int, last: int, beta: Any, scratch: Any) -> Any:
-    """Sites first:last, in sixteen chains."""
+def _two_state_chains(graph: Graph, sites: Sites, first: int, last: int, beta: Any, scratch: Any) -> Any:
+    """Sites first:last of one colour, in sixteen chains. Fields come first, so that the draws run without a branch."""
+    state, starts, neighbours, weights = sites.state, graph.starts[first:], graph.neighbours, graph.weights
+    count, fields, uniforms, fall = len(graph.starts) - 1, scratch[0], scratch[3], splat(0.0)
+    one_bias, one_reference, one_mask = len(sites.bias) == count, len(sites.reference) == count, len(sites.free) == count
+    one = np.uint64(graph.stride)
+    for i in range(last - first):
+        field, edge, end = _across_chains(sites.bias, first + i, one_bias), starts[np.uint64(i)], starts[np.uint64(i + 1)]
+        while edge != end:
+            field = fma(load(state, neighbours[edge] * LANES), weights[edge], field)
+            # This is 1. Hiding that stops LLVM from unrolling a loop that runs only a few times.
+            edge += one
+        store(fields, i * LANES, field)
+    low = np.float32(graph.low)
+    for i in range(last - first):
+        old, base = load(state, (first + i) * LANES), _across_chains(sites.reference, first + i, one_reference)
+        excess = load(fields, i * LANES) - base
+        new = two_state(fma(excess, beta, base), low, load(uniforms, i * LANES))
+        new = if_less(0.0, _across_chains(sites.free, first + i, one_mask), new, old)
+        fall = fma(new - old, excess, fall)
+        store(state, (first + i) * LANES, new)
+    return fall
+
+
+@kernel
+def _categorical_chains(graph: Graph, sites: Sites, first: int, last: int, beta: Any, scratch: Any) -> Any:
     state, width, fall = sites.state, graph.width, splat(0.0)
-    count, fields, uniforms = len(graph.starts) - 1, scratch[0], scratch[3]
+    count = len(graph.starts) - 1
     one_bias, one_reference = len(sites.bias) == count * width, len(sites.reference) == count * width
-    for site in range(np.uint64(first), np.uint64(last)):
-        begin, end, old = graph.starts[site], graph.starts[site + np.uint64(1)], load(state, site * LANES)
-        at = np.int64(site)
-        free, uniform = _across_chains(sites.free, at, len(sites.free) == count), load(uniforms, (at - first) * LANES)
-        if width == 1:
-            base = _across_chains(sites.reference, at, one_reference)
-            field = _across_chains(sites.bias, at, one_bias) - base
+    for site in range(first, last):
+        begin, end = graph.starts[site], graph.starts[site + 1]
+        for k in range(width):
+            field = _across_chains(sites.bias, site * width + k, one_bias)
             for edge in range(begin, end):
-                field = fma(load(state, graph.neighbours[edge] * LANES), graph.weights[edge], field)
-            new = if_less(0.0, free, two_state(fma(field, beta, base), graph.low, uniform), old)
-            fall = fma(new - old, field, fall)
-        else:
-            for k in range(width):
-                field = _across_chains(sites.bias, at * width + k, one_bias)
-                for edge in range(begin, end):
-                    neighbour = load(state, graph.neighbours[edge] * LANES)
-                    field = if_equal(neighbour, float(k), field + graph.weights[edge], field)
-                store(fields, k * LANES, field)
-                store(scratch[1], k * LANES, _across_chains(sites.reference, at * width + k, one_reference))
-            new, change = _choose(graph, scratch, old, free, beta, uniform)
-            fall = fall + change
-        store(state, at * LANES, new)
+                field = if_equal(load(state, graph.neighbours[edge] * LANES), float(k), field + graph.weights[edge], field)
+            store(scratch[0], k * LANES, field)
+            store(scratch[1], k * LANES, _across_chains(sites.reference, site * width + k, one_reference))
+        free, uniform = _across_chains(sites.free, site, len(sites.free) == count), load(scratch[3], (site - first) * LANES)
+        new, change = _choose(graph, scratch, load(state, site * LANES), free, beta, uniform)
+        store(state, site * LANES, new)
+        fall = fall + change
     return fall
 
 
@@ -139,12 +155,17 @@ def _sweep_group(graph: Graph, all_sites: Sites, betas: Any, falls: Any, steps: 
         for end in graph.colour_ends:
             for start in range(first, end, _RUN * LANES // lanes):
                 stop = min(end, start + _RUN * LANES // lanes)
-                fill_uniform(scratch[3], (stop - start) * lanes, key, drawn, group, step, drawn >> 34)
+                if lanes == 1:
+                    fill_uniform(scratch[3], stop - start, key, drawn, group, step, drawn >> 34)
+                else:
+                    fill_paired(scratch[3], (stop - start) * LANES, key, drawn, group, step, drawn >> 35)
                 drawn += _RUN * LANES
                 if lanes == 1:
                     store(scratch[4], 0, _sweep_sites(graph, sites, start, stop, beta, scratch))
+                elif graph.width == 1:
+                    store(scratch[4], 0, _two_state_chains(graph, sites, start, stop, beta, scratch))
                 else:
-                    store(scratch[4], 0, _sweep_chains(graph, sites, start, stop, beta, scratch))
+                    store(scratch[4], 0, _categorical_chains(graph, sites, start, stop, beta, scratch))
                 for lane in range(LANES if len(falls) else 0):
                     falls[step, group * lanes + lane % lanes] += scratch[4, lane]
             first = end

@@ -91,7 +91,7 @@ def _pretraining_stage(shallow: Shallow, kind: str, share: float) -> Stage:
 def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
     """The training stages under those keywords of `fit`."""
     spec, kind = structure.spec, pretraining.deep_kind(structure)
-    asked, method = settings.get("pretrain"), settings.get("method", "pcd")
+    asked, method = settings.get("pretrain", ()), settings.get("method", "pcd")
     positive, why = positive_phase(structure, settings.get("posterior"))
     if method == "pseudolikelihood":
         reason = f"each unit's likelihood given the others needs no chains: {why}"
@@ -103,15 +103,15 @@ def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
         reason += f"; the loss is mainly -log p({', '.join(predict)} | the rest)"
     frozen = {*settings.get("freeze", ()), *(name for name, param in spec.params.items() if not param.learn)}
     shallows = []
-    if kind and asked != "none" and (asked or method not in ("exact", "pseudolikelihood")):
-        corrected = asked == "dbm" or (kind == "dbm" and asked != "greedy")
+    if kind and "none" not in asked and (asked or method not in ("exact", "pseudolikelihood")):
+        corrected = "dbm" in asked or (kind == "dbm" and "greedy" not in asked)
         shallows = pretraining.shallow_models(structure, corrected, settings.get("predict", ()))
         if not asked and any(frozen.intersection(shallow.weights) for shallow in shallows):
             shallows = []
-    before = 0.0 if not shallows else 1.0 if asked == "only" else 0.85 if kind == "dbn" else 0.1
+    before = 0.0 if not shallows else 1.0 if "only" in asked else 0.85 if kind == "dbn" else 0.1
     sizes = [sum(map(products, shallow.spec.terms)) ** 0.5 for shallow in shallows]
     found = [_pretraining_stage(s, kind or "", before * size / sum(sizes)) for s, size in zip(shallows, sizes, strict=True)]
-    return found if asked == "only" and found else [*found, Stage(method, spec.modelled, reason, positive, 1 - before)]
+    return found if "only" in asked and found else [*found, Stage(method, spec.modelled, reason, positive, 1 - before)]
 
 
 class Plan:

@@ -53,6 +53,8 @@ def _coloured(layer: Layer, pairs: list[Array | None], term: Term) -> Scheme:
         reason = f"{term} acts on each unit of {layer.name} separately, so all are drawn exactly, at once"
         return Scheme("gibbs", reason, "parallel")
     colours = graph.colour(layer.size, np.concatenate(listed))
+    if colours.max() + 1 == layer.size > 3:
+        return _coloured(layer, [None], term)
     reason = f"{term} joins the units of {layer.name} sparsely, so they are drawn exactly in {colours.max() + 1} colours"
     return Scheme("gibbs", reason, "colours", colours)
 

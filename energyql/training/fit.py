@@ -70,7 +70,7 @@ class Run:
             inputs = base.with_rows(dict(data.without(spec.modelled).batch(base, torch.arange(1))[0]), 1)
             if not exact.affordable(conditioned(inputs, {})[0], _BATCH if inputs else 1, _EXACT_WORK):
                 raise TrainingError(f"method=exact cannot sum over this model: {exact.why_not_exact(inputs, {})}")
-        if settings.get("pretrain", "none") != "none" and not deep_kind(self.energy.structure):
+        if settings.get("pretrain", ["none"]) != ["none"] and not deep_kind(self.energy.structure):
             raise TrainingError("pretraining needs a stack or tree of hidden layers, each joined by a weight of its own")
         self.frozen = set(settings.get("freeze", ())) | {name for name, param in spec.params.items() if not param.learn}
         if self.frozen.issuperset(spec.params):
@@ -85,7 +85,7 @@ class Run:
     @property
     def stages(self) -> list[Stage]:
         skip = not self.details["pretrain"] and "pretrain" not in self.settings
-        return plan.stages(self.energy.structure, self.settings | ({"pretrain": "none"} if skip else {}))
+        return plan.stages(self.energy.structure, self.settings | ({"pretrain": ["none"]} if skip else {}))
 
     @property
     def history(self) -> History:

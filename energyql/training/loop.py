@@ -193,7 +193,7 @@ class Loop:
         if failed:
             at.failures, knobs = at.failures + 1, monitor.gentler(knobs)
         if not failed or knobs.decay > at.best_knobs.decay:
-            knobs = replace(knobs, decay=monitor.evidence_decay(self.task, now.train - now.valid - (at.offset or 0)))
+            knobs = replace(knobs, decay=monitor.evidence_decay(self.task, now.train - now.valid - (at.offset or 0) - 0.4 * now.chance))
         if failed and knobs.method == "pt":
             knobs = replace(knobs, method="pcd", steps=4 * at.knobs.steps)
         elif "method" not in self.fixed and knobs.method == "pcd" and (failed or not at.tried_tempering):
@@ -244,8 +244,9 @@ class Loop:
     def run(self, after_chunk: Callable[[], bool], every: int | None = None) -> None:
         """`after_chunk` may stop the run by returning True. With `every`, it is called at least each that many rows."""
         at, size = self.at, self.task.batch_size
-        if at.offset is None and not at.last and "decay" not in self.fixed:
-            first = self._score(0)
+        if at.offset is None and self.watched and (not at.last or self.task.positive == "up_down"):
+            first = at.best = self._score(0)
+            self.best = self._good
             at.offset = max(-2 * first.chance, min(2 * first.chance, first.train - first.valid))
         while not at.done:
             self.task.data = self.whole if at.last else self._part

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from energyql.energy.target import conditioned
+from energyql.energy.target import conditioned, without
 from energyql.evaluation.likelihood import Evaluator
 from energyql.io.checkpoint import under
 from energyql.io.data import Dataset
@@ -42,15 +42,15 @@ def score(task: Task, valid: Dataset | None, microseconds: float) -> Score:
     evaluator = Evaluator(generator, starts, under("recognition", task.store), microseconds / 2, 0.1, math.log2(microseconds * 50))
     layout = task.energy.structure.layout(spec.modelled)
     costly = spec.named("input") or task.positive != "exact" or task.data.has_missing
-    rows = int(min(_MOST_ROWS, max(64, microseconds / (layout.size[0] / 10 + layout.size[1] / 2000)) if costly else math.inf))
+    # The same rows every time too: fewer of them where each needs an estimate of its own.
+    rows = max(200, min(_MOST_ROWS, int(2e9 / (200 * layout.size[0] + layout.size[1])))) if costly else _MOST_ROWS
     parts = [_some(data, rows) for data in (task.data, valid) if data is not None]
     means, error, variance, generative, shared = [], 0.0, 0.0, task.generative if task.predict else 1.0, None
-    for part in parts:
-        state, masks = part.batch(base, None, generator)
+    for part, (state, masks) in zip(parts, [part.batch(base, None, generator) for part in parts], strict=True):
         share = replace(evaluator, microseconds=evaluator.microseconds / 2)
         found = [(1.0, share.log_marginal(state, masks, len(part), quick=True))]
         if task.predict:
-            found.append((generative - 1, share.log_marginal(*part.without(task.predict).batch(base, None, generator), len(part), quick=True)))
+            found.append((generative - 1, share.log_marginal(*without(state, masks, task.predict), len(part), quick=True)))
         if generative:
             inputs = state.with_rows({name: state[name] for name in spec.named("input")}, state.rows if spec.named("input") else 1)
             if inputs or shared is None:

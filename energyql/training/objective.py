@@ -10,7 +10,7 @@ from torch import Tensor
 from energyql.energy.expressions import evaluate
 from energyql.energy.proper import Properness
 from energyql.energy.state import State, align, row_sum
-from energyql.energy.target import Target, conditioned
+from energyql.energy.target import Target, conditioned, without
 from energyql.errors import InfinitePartitionError
 from energyql.evaluation import exact, variational
 from energyql.io.checkpoint import under
@@ -116,8 +116,7 @@ class Objective:
         loss = joint.free_energy + _penalty(self.spec.penalties, joint.state)
         generative = task.generative if task.predict else 1.0
         if task.predict:
-            rest = data.with_rows({name: data[name] for name in data if name not in task.predict}, data.rows)
-            missing = {name: mask for name, mask in masks.items() if name in rest}
+            rest, missing = without(data, masks, task.predict)
             loss = loss - (1 - generative) * self._posterior(live, rest, missing, "unlabelled", rows, knobs.steps).free_energy
         if knobs.method == "pseudolikelihood":
             loss = loss - generative * (joint.free_energy + log_pseudolikelihood(_tracked(live, data), task.generator))
