@@ -4,6 +4,7 @@ python benchmarks/mnist.py MODEL SECONDS [NAME=VALUE ...]     SECONDS may be `sk
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,9 +17,9 @@ import energyql as eq
 TEST = f"{DATA}/mnist_binarized.npz:x_test"
 
 
-def command(*words):
+def command(*words, **environment):
     words = [sys.executable, "-m", "energyql", *map(str, words)]
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | environment).stdout
 
 
 def sklearn_seconds():
@@ -42,3 +43,5 @@ if __name__ == "__main__":
     print(command("train", name, "--data", f"{DATA}/mnist.npz:x_train", "--seconds", seconds, "--out", out, "--seed", 0, *options))
     print(f"{name} {' '.join(consts)}: the command took {time.perf_counter() - began:.0f} s", flush=True)
     print("test:", json.loads(command("eval", out, "--data", TEST, "--json")), flush=True)
+    reference = command("eval", out, "--data", TEST, "--json", "--effort", 40, ENERGYQL_BACKEND="torch")
+    print("test, on the torch reference:", json.loads(reference))

@@ -42,9 +42,9 @@ class Annealed:
         (up, up_variance), (down, down_variance) = log_mean_exp(self.forward), log_mean_exp(-self.reverse)
         return torch.stack([up, -down]), torch.stack([up_variance, down_variance])
 
-    def resampled(self, count: int, generator: torch.Generator) -> State:
-        """That many states a row, drawn by weight."""
-        return self.ends.select(_by_weight(self.forward, count, generator))
+    def resampled(self, count: int, generator: torch.Generator, weighed: bool = True) -> State:
+        """That many states a row, drawn by weight or evenly."""
+        return self.ends.select(_by_weight(self.forward if weighed else torch.zeros_like(self.forward), count, generator))
 
 
 def _by_weight(log_weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -93,6 +93,7 @@ class Annealer:
         spread = target.select(torch.zeros(everyone.rows, dtype=torch.long))
         survey = Survey(spread, everyone, self.sweep, thin)
         self.mixture, self.diffuse = survey.mixture(typical[0].rows)
+        self.mixture = self.mixture.select(torch.arange(min(len(self.mixture), self.chains // 2)))
         self.broad = survey.of_groups([torch.arange(typical[0].rows)])
 
     def _run(self, target: Target, state: State | None, betas: np.ndarray) -> tuple[State, Tensor]:
@@ -116,9 +117,12 @@ class Annealer:
         everyone = torch.arange(self.blank.rows, device=self.blank.like.device)
         several = self.rows == 1 and len(self.mixture) > 1
         component = everyone % len(self.mixture) if self.rows == 1 else everyone // self.chains
+        if several and self.diffuse:
+            component = torch.where(everyone % 2 == 0, 0, 1 + everyone // 2 % (len(self.mixture) - 1))
         target = self.mixture.assigned(self.target, component)
         ends, gaps = self._run(target, None, betas)
         forward = self._log_weights(target, ends, gaps, betas)
+        first_alone = log_mean_exp(forward[component == 0])[0]
         if several:
             shares = torch.bincount(component)[component] * len(self.mixture) / self.chains
             forward = forward + self._credit(ends)[everyone, component] - shares.log()
@@ -137,15 +141,17 @@ class Annealer:
             target, credit = self.mixture.assigned(self.target, back), credits[everyone, back]
         reverse = self._log_weights(target, start, self._run(target, start, betas[::-1])[1], betas[::-1]) + credit
         if adapt:
-            self._learn(gaps, forward.reshape(-1), ends, component)
+            self._learn(gaps, forward.reshape(-1), first_alone, ends, component)
         return Annealed(forward, reverse.view(self.rows, self.chains), ends)
 
-    def _prune(self, forward: Tensor, ends: State, component: Tensor, noise: Tensor) -> Tensor:
+    def _prune(self, forward: Tensor, first_alone: Tensor, ends: State, component: Tensor, noise: Tensor) -> Tensor:
         """Drop the components that hold no mass of their own. Returns the chains of those that stay."""
         members = [component == number for number in range(len(self.mixture))]
         mass = torch.stack([forward[own].logsumexp(0) for own in members])
         if self.diffuse:
-            matters = mass > mass[0] - 1
+            # The broad component may well reach a stray's mode by itself, so only one that rivals all it found stays.
+            matters = mass - math.log(self.chains) > first_alone - 1
+            matters[0] = True
         else:
             matters = mass + torch.stack([noise[own].mean() for own in members]) > mass.max() - _NEGLIGIBLE
         loyal = (self._credit(ends).argmax(1) == component)[matters[component]].float().mean()
@@ -154,12 +160,12 @@ class Annealer:
         self.mixture, self.diffuse = self.broad if crossing else self.mixture.select(matters), self.diffuse or bool(crossing)
         return matters[component]
 
-    def _learn(self, gaps: Tensor, forward: Tensor, ends: State, component: Tensor) -> None:
+    def _learn(self, gaps: Tensor, forward: Tensor, first_alone: Tensor, ends: State, component: Tensor) -> None:
         means = gaps.unflatten(0, (_SEGMENTS, -1)).mean(1)
         groups = means.new_zeros(_SEGMENTS, len(self.mixture)).index_add_(1, component, means) / torch.bincount(component)
         scatter = (means - groups[:, component]).square()
         if self.rows == 1 and len(self.mixture) > 1:
-            scatter = scatter[:, self._prune(forward, ends, component, forward.new_tensor(np.diff(self.knots)) @ scatter.sqrt())]
+            scatter = scatter[:, self._prune(forward, first_alone, ends, component, forward.new_tensor(np.diff(self.knots)) @ scatter.sqrt())]
         # Steps go where chains disagree for longest, which is where the weights gain their variance.
         length = scatter.mean(1).sqrt().nan_to_num(0, 0).cpu().numpy() * np.diff(self.knots)
         distance = np.concatenate([[0], np.cumsum(length + (0.5 * length.sum() + 1e-12) * np.diff(self.knots))])

@@ -93,6 +93,9 @@ def equilibrated(
     effective = float((1 / result.forward.softmax(1).square().sum(1)).mean())
     if width > 0.5 or effective < annealer.chains / 5:
         warn_unmixed(f"they remember their starts after {steps} sweeps, and annealing leaves log Z open by {width:.2g}")
+        # Weights that uneven would pick the same few states, so start from where training's chains were.
+        start = started_from(many, blank, starts, sweep) if starts and state.rows == 1 else result.resampled(count, generator, False)
+        return sweep.run(many, start, min(2 * steps, affordable))
     # These sweeps only part chains that were drawn from one annealed state.
     return sweep.run(many, result.resampled(count, generator), min(steps, max(_FEWEST_SWEEPS, affordable // 10)))
 

@@ -181,7 +181,7 @@ class Loop:
     def _score(self, updates: float) -> Score:
         """Spends about a tenth of the work of that many updates."""
         began = time.perf_counter()
-        found = monitor.score(self.task, self.valid, min(5e6, max(5e4, 0.1 * updates * self._cost())))
+        found = monitor.score(self.task, self.valid, min(1.5e7, max(5e4, 0.1 * updates * self._cost())))
         # Capped, as the first scoring may compile kernels.
         self.at.seconds += min(time.perf_counter() - began, 0.5 * self.at.seconds + 0.2)
         return found
@@ -228,7 +228,8 @@ class Loop:
             # After a failure no one cycle gets most of the budget.
             left, at.length = 1 - at.start, min(at.length, 0.125) if at.failures else at.length
             at.last = at.length > (0.6 if at.failures else _LAST_FROM) * left
-            at.length = left * (0.96 if self.budget.updates is None else 1) if at.last else at.length
+            # Time is kept back for the last scoring.
+            at.length = left - min(0.1 * left, 20 / (self.budget.seconds or math.inf)) if at.last else at.length
             if left <= 0:
                 at.done = True
                 self._restore(self.best)
