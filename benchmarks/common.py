@@ -26,7 +26,9 @@ def compare(work, contenders, counts, unit="us"):
     """Print the time for one item of work. The first contender is ours; `counts` is the items in one turn of each."""
     scale = {"ms": 1e3, "us": 1e6, "ns": 1e9}[unit]
     counts = counts if isinstance(counts, list) else [counts] * len(contenders)
-    (_, ours), *peers = [(name, t * scale / n) for (name, t), n in zip(best_times(contenders).items(), counts, strict=True)]
+    (_, ours), *peers = [
+        (name, t * scale / n) for (name, t), n in zip(best_times(contenders).items(), counts, strict=True)
+    ]
     others = "; ".join(f"{name} {each:.4g} ({each / ours:.2f}x)" for name, each in peers)
     print(f"| {work} | {ours:.3g} {unit} | {others} |", flush=True)
 

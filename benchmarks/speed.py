@@ -85,13 +85,19 @@ def potts():
     from rbms.potts_bernoulli.classes import PBRBM
 
     text = (DATA / "WW_domain.fasta").read_text()
-    family = np.array([["-ACDEFGHIKLMNPQRSTVWY".index(c) for c in "".join(entry.split("\n")[1:])] for entry in text.split(">>")[1:]])
+    family = np.array(
+        [["-ACDEFGHIKLMNPQRSTVWY".index(c) for c in "".join(entry.split("\n")[1:])] for entry in text.split(">>")[1:]]
+    )
     long = np.concatenate([np.random.default_rng(i).permutation(family)[:5000] for i in range(6)], 1)
     for data, hidden in ((family[:17_200], 100), (long, 300)):
         sites, floats = data.shape[1], torch.tensor(data).float()
-        model = eq.compile_string(f"visible v: categorical(21)[{sites}]\nhidden h: binary[{hidden}]\ncouple v -- h", seed=0)
+        model = eq.compile_string(
+            f"visible v: categorical(21)[{sites}]\nhidden h: binary[{hidden}]\ncouple v -- h", seed=0
+        )
         model.fit(data, method="pcd", steps=1, epochs=10)
-        weight, visible_bias, hidden_bias = (model.params[name].detach().clone() for name in ("v_h", "v.bias", "h.bias"))
+        weight, visible_bias, hidden_bias = (
+            model.params[name].detach().clone() for name in ("v_h", "v.bias", "h.bias")
+        )
         machine = PBRBM(weight.view(sites, 21, hidden), visible_bias, hidden_bias)
         contenders = {
             "ours": lambda: model.sample(100, init={"v": data[:100]}, steps=100),
@@ -116,7 +122,9 @@ def thrml_sweeps(size, edges, weights, chains, steps):
     ising = IsingEBM(nodes, [(nodes[i], nodes[j]) for i, j in edges], *arrays)
     program, schedule = IsingSamplingProgram(ising, blocks, []), thrml.SamplingSchedule(steps, 1, 1)
     keys, start = jax.random.split(jax.random.key(0), chains), hinton_init(jax.random.key(1), ising, blocks, (chains,))
-    run = jax.jit(jax.vmap(lambda key, state: thrml.sample_states(key, program, schedule, state, [], [thrml.Block(nodes)])))
+    run = jax.jit(
+        jax.vmap(lambda key, state: thrml.sample_states(key, program, schedule, state, [], [thrml.Block(nodes)]))
+    )
     return lambda: jax.block_until_ready(run(keys, start))
 
 
@@ -132,7 +140,10 @@ def graphs():
         ("glass on a random 5-regular graph", glass, 3000, regular, glass.coupling("J").numpy()),
     ):
         for chains, steps in ((1, 2000), (50, 300), (128, 200)):
-            contenders = {"ours": lambda: model.sample(chains, steps=steps), "THRML": thrml_sweeps(size, edges, weights, chains, steps)}
+            contenders = {
+                "ours": lambda: model.sample(chains, steps=steps),
+                "THRML": thrml_sweeps(size, edges, weights, chains, steps),
+            }
             compare(f"site update, {name}, {chains} chains", contenders, size * chains * steps, "ns")
 
 
@@ -143,7 +154,11 @@ def terms():
     pair = {"as a term": written, "as a coupling": coupled}
     for model in pair.values():
         published(model, "W")
-    compare("sweep, RBM as an energy term", {k: lambda m=m: m.sample(100, init=start, steps=2000) for k, m in pair.items()}, 2000)
+    compare(
+        "sweep, RBM as an energy term",
+        {k: lambda m=m: m.sample(100, init=start, steps=2000) for k, m in pair.items()},
+        2000,
+    )
     compare("PCD-1 update, RBM as an energy term", {k: updates(m, data, 100, lr=0.001) for k, m in pair.items()}, 300)
 
 
@@ -151,7 +166,9 @@ def dbm():
     data, model = digits(), eq.compile("dbm", seed=0)
     model.fit(data, method="pcd", steps=1, epochs=3)
     floats, rows = torch.tensor(data[:6000]).float(), data[:6000]
-    lower, upper, *biases = (model.params[name].detach().clone() for name in ("v_h1", "h1_h2", "v.bias", "h1.bias", "h2.bias"))
+    lower, upper, *biases = (
+        model.params[name].detach().clone() for name in ("v_h1", "h1_h2", "v.bias", "h1.bias", "h2.bias")
+    )
     contenders = {
         "ours": updates(model, rows, 100, posterior="mean_field", lr=0.001),
         "torch": lambda: by_hand.dbm_updates(floats, lower, upper, [bias.flatten() for bias in biases], 100, 60),
@@ -175,8 +192,9 @@ def scale():
         "print(f'Ising {0} x {0}: compiled in {{took:.2f}} s; 16 chains add {{peak() - before:.0f}} MB')"
     )
     training = (
-        f"data = np.load({str(DATA / 'mnist.npz')!r})['x_train']; before = peak(); eq.compile('rbm').fit(data, epochs=2)\n"
-        "print(f'default fit on MNIST: adds {peak() - before:.0f} MB; a float32 copy would be {data.size * 4 / 2**20:.0f} MB')"
+        f"data = np.load({str(DATA / 'mnist.npz')!r})['x_train']\n"
+        "before = peak(); eq.compile('rbm').fit(data, epochs=2)\n"
+        "print(f'default fit on MNIST: adds {peak() - before:.0f} MB; a float32 copy is {data.size * 4 / 2**20:.0f} MB')"
     )
     for code in (lattice.format(500), lattice.format(1000), training):
         subprocess.run([sys.executable, "-c", _MEASURED.format(code)], check=True)

@@ -13,12 +13,26 @@ if TYPE_CHECKING:
     from energyql.language.spec import UnitKind
     from energyql.model import Model
     from energyql.sampling.kernel import Kernel
-    from energyql.training.fit import History
+    from energyql.training.history import History
 
 __version__ = "0.1.0"
 __all__ = [
-    "CheckpointError", "CompileError", "DataError", "EnergyQLError", "Estimate", "History", "Kernel", "MixingWarning",
-    "Model", "Trace", "TrainingError", "Unit", "UnitKind", "compile", "compile_string", "load",
+    "CheckpointError",
+    "CompileError",
+    "DataError",
+    "EnergyQLError",
+    "Estimate",
+    "History",
+    "Kernel",
+    "MixingWarning",
+    "Model",
+    "Trace",
+    "TrainingError",
+    "Unit",
+    "UnitKind",
+    "compile",
+    "compile_string",
+    "load",
 ]
 
 # Imported on first use, so that checking a model never waits for torch.
@@ -32,7 +46,7 @@ _HOMES = {
     "UnitKind": "language.spec",
     "Model": "model",
     "Kernel": "sampling.kernel",
-    "History": "training.fit",
+    "History": "training.history",
 }
 
 

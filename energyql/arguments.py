@@ -46,7 +46,9 @@ def parameters(values: Mapping[str, Any], params: Mapping[str, Tensor]) -> dict[
     for name, value in values.items():
         like = params[choice("parameter", name, params)]
         try:
-            tensor = (value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, dtype=np.float64))).to(like)
+            tensor = (value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, dtype=np.float64))).to(
+                like
+            )
         except (TypeError, ValueError):
             raise EnergyQLError(f"the value for '{name}' is not an array of numbers") from None
         # Axes of size 1 may be left out, and a layer's own parameter may be flat, as its data may.
@@ -69,7 +71,9 @@ def _rows(what: str, data: Any, base: State, n: int | None, generator: torch.Gen
     return rows.batch(base, torch.zeros(n or 1, dtype=torch.long) if each else None, generator)
 
 
-def given_state(given: Any, scheduled: Mapping[str, Tensor], base: State, n: int | None, generator: torch.Generator) -> tuple[State, Masks]:
+def given_state(
+    given: Any, scheduled: Mapping[str, Tensor], base: State, n: int | None, generator: torch.Generator
+) -> tuple[State, Masks]:
     first = {name: value[:1] for name, value in scheduled.items()}
     return _rows("given", first | by_layer(given, base.energy.spec), base, n, generator)
 
@@ -91,7 +95,9 @@ def levels(schedule: Mapping[str, Any] | None, temperature: float, base: State, 
     if not schedule:
         return [(temperature, {})]
     try:
-        columns = {choice("thing to schedule", k, ("temperature", *spec.named("input"))): list(v) for k, v in schedule.items()}
+        columns = {
+            choice("thing to schedule", k, ("temperature", *spec.named("input"))): list(v) for k, v in schedule.items()
+        }
     except (TypeError, AttributeError):
         raise EnergyQLError('a schedule is a dict of lists, such as {"temperature": [4, 2, 1]}') from None
     if len({len(column) for column in columns.values()}) > 1 or not all(columns.values()):
@@ -138,5 +144,7 @@ def defined(value: Tensor, what: str) -> Tensor:
 
 def drawn(value: Tensor, name: str) -> Tensor:
     if value.is_floating_point() and not math.isfinite(value.sum()) and not value.isfinite().all():
-        raise InfinitePartitionError(f"the chains of '{name}' ran off to infinity: Z is infinite, or a term is undefined")
+        raise InfinitePartitionError(
+            f"the chains of '{name}' ran off to infinity: Z is infinite, or a term is undefined"
+        )
     return value.contiguous()

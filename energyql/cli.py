@@ -92,7 +92,16 @@ def explain(model: str, consts: dict[str, Any], as_json: bool) -> None:
 @_SET
 @_DEVICE
 @_SEED
-def train(model: str, data: str, out: str, resume: bool, consts: dict[str, Any], device: str, seed: int | None, **settings: Any) -> None:
+def train(
+    model: str,
+    data: str,
+    out: str,
+    resume: bool,
+    consts: dict[str, Any],
+    device: str,
+    seed: int | None,
+    **settings: Any,
+) -> None:
     """Train a model file, or a bundled model, and save it."""
     for source in (model, data, data.rpartition(":")[0], settings["valid"] or ""):
         if os.path.exists(source) and os.path.exists(out) and os.path.samefile(source, out):
@@ -101,7 +110,9 @@ def train(model: str, data: str, out: str, resume: bool, consts: dict[str, Any],
     if resume and os.path.exists(out):
         asked, trained = trained.spec, energyql.load(out, device=device)
         if not asked.same_model(trained.spec):
-            raise CheckpointError(f"'{out}' holds another model than '{model}' with these consts; leave out --resume to start again")
+            raise CheckpointError(
+                f"'{out}' holds another model than '{model}' with these consts; leave out --resume to start again"
+            )
     history = trained.fit(data, checkpoint=out, progress=True, **settings)
     click.echo(f"{history}\nsaved {out}")
 
@@ -129,9 +140,11 @@ def evaluate(checkpoint: str, data: str, effort: float | None, as_json: bool, de
 @_SET
 @_DEVICE
 @_SEED
-def sample(checkpoint: str, count: int, out: str, consts: dict[str, Any], device: str, seed: int | None, **settings: Any) -> None:
+def sample(
+    checkpoint: str, count: int, out: str, consts: dict[str, Any], device: str, seed: int | None, **settings: Any
+) -> None:
     """Draw samples from a checkpoint, or from a .eqm file whose weights are fixed."""
-    from energyql.io.writers import check_output, write_layers
+    from energyql.io.writers import check_output
 
     if checkpoint.lower().endswith(".eqm"):
         model = energyql.compile(checkpoint, consts=consts, device=device, seed=seed)
@@ -140,12 +153,12 @@ def sample(checkpoint: str, count: int, out: str, consts: dict[str, Any], device
     else:
         model = _loaded(checkpoint, device, seed)
     check_output(out, model.spec)
-    write_layers(out, model.sample(count, **settings), model.spec)
+    model.write_samples(out, model.sample(count, **settings))
     click.echo(f"saved {out}")
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
     try:
         commands()
     except EnergyQLError as error:

@@ -55,7 +55,9 @@ def compile_string(
     energy = _energy(text, filename, consts, plugins)
     model = Model(energy, _device(device), dtype, seed)
     with torch.no_grad():
-        found = Properness(energy).violation(energy.state(model.params, torch.empty(0, dtype=dtype, device=model.device)))
+        found = Properness(energy).violation(
+            energy.state(model.params, torch.empty(0, dtype=dtype, device=model.device))
+        )
     if found:
         raise energy.spec.error((found[0].place, found[1]))
     return model
@@ -72,7 +74,9 @@ def compile(
 ) -> Model:
     """Compile a `.eqm` file, or the bundled model of that bare name."""
     text, filename = read_model(path)
-    return compile_string(text, consts=consts, plugins=plugins, device=device, dtype=dtype, seed=seed, filename=filename)
+    return compile_string(
+        text, consts=consts, plugins=plugins, device=device, dtype=dtype, seed=seed, filename=filename
+    )
 
 
 def load(path: PathLike, *, plugins: Plugins | None = None, device: str | torch.device = "auto") -> Model:
@@ -83,7 +87,9 @@ def load(path: PathLike, *, plugins: Plugins | None = None, device: str | torch.
         model = Model(energy, where, {"float32": torch.float32, "float64": torch.float64}[saved.details["dtype"]], None)
         model.restore(saved)
     except CompileError as error:
-        raise CheckpointError(f"the model in '{path}' does not compile; if it has plugins, pass them to load\n{error}") from None
+        raise CheckpointError(
+            f"the model in '{path}' does not compile; if it has plugins, pass them to load\n{error}"
+        ) from None
     except (EnergyQLError, KeyError, TypeError, RuntimeError) as error:
         raise CheckpointError(f"'{path}' is damaged: {error}") from None
     return model

@@ -1,5 +1,6 @@
 """The object that users hold."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -23,11 +24,14 @@ from energyql.io import checkpoint as files
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import bind
 from energyql.io.files import PathLike
+from energyql.io.writers import write_layers
+from energyql.language.expr import Expr
 from energyql.language.settings import SETTINGS, SettingError
 from energyql.planning.plan import Plan
 from energyql.sampling import draw
 from energyql.sampling.annealing import Starts
-from energyql.training.fit import History, Run
+from energyql.training.fit import Run, Saved
+from energyql.training.history import History
 from energyql.training.reporting import Reporter
 
 # log2 of the work up to which `free_energy` sums exactly; it has no estimate to fall back on.
@@ -51,10 +55,14 @@ class Model(nn.Module):
         with torch.no_grad():
             for name, value in energy.initial_params(self._like, self._random).items():
                 self.weights[_key(name)] = nn.Parameter(value, self.spec.params[name].learn)
-        # Parameters that the first `fit` may still set from the data; None once it has run, or after loading.
-        self._open: set[str] | None = {name for name, param in self.spec.params.items() if param.init is None}
+        # Parameters that the user gave no value, each with a fingerprint that shows a later edit in place.
+        self._unset = {
+            name: _fingerprint(self.params[name])
+            for name, param in self.spec.params.items()
+            if not isinstance(param.init, Expr)
+        }
         self._learned: dict[str, Tensor] = {}
-        self._unfinished: tuple[dict[str, Any], dict[str, Tensor]] | None = None
+        self._unfinished: Saved | None = None
         self._run: Run | None = None
         self.history = History()
 
@@ -71,7 +79,9 @@ class Model(nn.Module):
         return self._like.dtype
 
     def extra_repr(self) -> str:
-        return "\n".join(f"{layer.role} {name}: {layer.unit}{list(layer.shape)}" for name, layer in self.spec.layers.items())
+        return "\n".join(
+            f"{layer.role} {name}: {layer.unit}{list(layer.shape)}" for name, layer in self.spec.layers.items()
+        )
 
     def _generator(self) -> torch.Generator:
         if self._random.device != self.device:
@@ -91,7 +101,9 @@ class Model(nn.Module):
 
     def _kept(self, prefix: str) -> dict[str, Tensor]:
         found = under(prefix, self._learned)
-        return {name: value.to(self._like if value.is_floating_point() else self.device) for name, value in found.items()}
+        return {
+            name: value.to(self._like if value.is_floating_point() else self.device) for name, value in found.items()
+        }
 
     def _starts(self) -> Starts:
         return [found for found in (self._kept("frozen/reservoir") or self._kept("chains"),) if found]
@@ -109,8 +121,7 @@ class Model(nn.Module):
         """Set some parameters. If any name, shape or value is wrong, none is set."""
         for name, value in arguments.parameters(values, self.params).items():
             self.params[name].copy_(value)
-            if self._open is not None:
-                self._open.discard(name)
+            self._unset.pop(name, None)
 
     def coupling(self, name: str) -> Tensor:
         """A coupling's weight as the energy uses it: symmetrised, tied or factorised."""
@@ -124,7 +135,9 @@ class Model(nn.Module):
         base = self._base(False)
         full, masks = bind(state, base, single=True).batch(base)
         for name in [*masks, *(name for name in self.spec.layers if name not in full)]:
-            raise DataError(f"energy needs every cell of every layer, and '{name}' lacks some; free_energy sums those out")
+            raise DataError(
+                f"energy needs every cell of every layer, and '{name}' lacks some; free_energy sums those out"
+            )
         return arguments.defined(Target(self._energy.structure.layout(())).potential(full), "the energy")
 
     def free_energy(self, data: Any) -> Tensor:
@@ -143,7 +156,9 @@ class Model(nn.Module):
             parts.append(result)
         return arguments.defined(torch.cat(parts), "the free energy")
 
-    def _posterior(self, data: Any, layers: Collection[str] | str | None, method: str | None, sampled: bool) -> dict[str, Tensor]:
+    def _posterior(
+        self, data: Any, layers: Collection[str] | str | None, method: str | None, sampled: bool
+    ) -> dict[str, Tensor]:
         base = self._base(False)
         rows = bind(data, base)
         left_out = [name for name in self.spec.modelled if name not in rows.columns or rows.columns[name].has_missing]
@@ -153,13 +168,16 @@ class Model(nn.Module):
             posterior_means(state, masks, wanted, method, len(rows), generator, corrections)
             for state, masks in rows.batches(base)
         ]
-        return {name: arguments.defined(torch.cat([part[name] for part in parts]), f"the mean of '{name}'") for name in wanted}
+        return {
+            name: arguments.defined(torch.cat([part[name] for part in parts]), f"the mean of '{name}'")
+            for name in wanted
+        }
 
     @torch.no_grad()
     def infer(
         self, data: Any, *, layers: Collection[str] | str | None = None, cells: Any = None, method: str | None = None
     ) -> dict[str, Tensor]:
-        """The posterior mean of each layer that the data leaves out, whole or in part; for a categorical, probabilities."""
+        """The posterior mean of each layer that the data leaves out, whole or in part."""
         method = method and arguments.choice("method", method, METHODS)
         if cells is None:
             return self._posterior(data, layers, method, sampled=True)
@@ -189,18 +207,34 @@ class Model(nn.Module):
         levels = arguments.levels(schedule, temperature, base, n)
         state, masks = arguments.given_state(given, levels[0][1], base, n, generator)
         start = arguments.initial_values(init, state, n, generator)
-        if method is not None and (steps is not None or init is not None or schedule or state.rows > 1 or not temperature):
-            raise EnergyQLError("tempering chooses its own steps and starts, and needs one row of given and a temperature above 0")
+        if method is not None and (
+            steps is not None or init is not None or schedule or state.rows > 1 or not temperature
+        ):
+            raise EnergyQLError(
+                "tempering chooses its own steps and starts, and needs one row of given and a temperature above 0"
+            )
         method = method and arguments.choice("method", method, ("pt", "ptt"))
         if method == "ptt":
-            final = draw.along_trajectory(state, masks, temperature, n, self._kept("frozen/params"), self._kept("frozen/reservoir"), generator)
+            final = draw.along_trajectory(
+                state, masks, temperature, n, self._kept("frozen/params"), self._kept("frozen/reservoir"), generator
+            )
         else:
             final = draw.final_states(state, masks, n, start, levels, steps, generator, self._starts(), method)
         return {name: arguments.drawn(final[name], name) for name in self.spec.layers}
 
+    def write_samples(self, path: PathLike, samples: Mapping[str, Tensor]) -> None:
+        """Write every layer to a .npz, or the largest visible one as a grid of pictures to a .png."""
+        write_layers(path, samples, self.spec)
+
     @torch.no_grad()
     def mcmc(
-        self, *, chains: int = 4, draws: int = 1000, warmup: int | None = None, given: Any = None, temperature: float = 1.0
+        self,
+        *,
+        chains: int = 4,
+        draws: int = 1000,
+        warmup: int | None = None,
+        given: Any = None,
+        temperature: float = 1.0,
     ) -> Trace:
         """Every sweep of a few long chains, after a warm-up of as many."""
         chains, draws = arguments.count("chains", chains), arguments.count("draws", draws)
@@ -208,7 +242,9 @@ class Model(nn.Module):
         state, masks = arguments.given_state(given, {}, self._base(), chains, self._generator())
         target, state = conditioned(state, masks, arguments.positive("temperature", temperature))
         times = chains // state.rows
-        trace = draw.long_chains(target.repeat(times), state.repeat(times), draws, warmup, self._generator(), self._starts())
+        trace = draw.long_chains(
+            target.repeat(times), state.repeat(times), draws, warmup, self._generator(), self._starts()
+        )
         return Trace({name: arguments.drawn(values, name) for name, values in trace.items()})
 
     @torch.no_grad()
@@ -250,7 +286,11 @@ class Model(nn.Module):
         progress: bool | None = None,
     ) -> History:
         """Train by maximum likelihood. What is left as None is chosen, and adapted, for you."""
-        asked = {key: value for key, value in locals().items() if key in SETTINGS and value not in (None, ())}
+        asked = {
+            key: value
+            for key, value in locals().items()
+            if key in SETTINGS and value is not None and not (key == "freeze" and not value)
+        }
         try:
             settings = self.spec.train | {key: SETTINGS[key](value, self.spec) for key, value in asked.items()}
         except SettingError as error:
@@ -258,19 +298,23 @@ class Model(nn.Module):
         with torch.enable_grad():
             base = self._base()
         rows, held_out = bind(data, base), None if valid is None else bind(valid, base)
-        untouched = [name for name in self._open or () if not (self.spec.params[name].layer and self.params[name].any())]
-        fresh = self._open is not None and self._open.issuperset(name for name, p in self.spec.params.items() if not p.layer)
-        run = Run(base, rows if weights is None else rows.weighted(weights), held_out, settings, fresh, self._generator())
-        if self._unfinished and self._unfinished[0]["shape"] == run.details["shape"]:
-            run.resume(*self._unfinished)
+        unset = {name for name, mark in self._unset.items() if mark == _fingerprint(self.params[name])}
+        untouched = [name for name, param in self.spec.params.items() if name in unset and param.init is None]
+        untrained = all(name in unset or isinstance(param.init, Expr) for name, param in self.spec.params.items())
+        rows = rows if weights is None else rows.weighted(weights)
+        run = Run(base, rows, held_out, settings, untrained, self._generator())
+        if self._unfinished:
+            run.resume_if_same(*self._unfinished)
         save = None if checkpoint is None else lambda: self.save(checkpoint)
         if save:
             # A path that cannot be written should fail now, not after the work.
             save()
-        report = Reporter(run, save, [lambda record, call=call: call(self, record) for call in callbacks], progress)  # type: ignore[misc]
-        self._run, self._open, self._unfinished = run, None, None
+        report = Reporter(run, save, [functools.partial(call, self) for call in callbacks], progress)
+        self._run, self._unset, self._unfinished = run, {}, None
         try:
-            run.go(self._learned, sorted(set(untouched).difference(settings.get("freeze", ()))), report, bool(callbacks))
+            run.go(
+                self._learned, sorted(set(untouched).difference(settings.get("freeze", ()))), report, bool(callbacks)
+            )
         except KeyboardInterrupt:
             self._unfinished = run.saved()
             raise
@@ -296,7 +340,7 @@ class Model(nn.Module):
         if missing := set(self.params).difference(under("params", tensors)):
             raise EnergyQLError(f"the parameter '{min(missing)}' is missing")
         self.set_params(under("params", tensors))
-        self._open, self._learned, self.history = None, under("learned", tensors), History(checkpoint.details["history"])
+        self._learned, self.history = under("learned", tensors), History(checkpoint.details["history"])
         self._unfinished = checkpoint.details["run"] and (checkpoint.details["run"], under("run", tensors))
         if (state := checkpoint.tensors.get(f"generator/{self.device.type}")) is not None:
             self._random.set_state(state)
@@ -304,3 +348,7 @@ class Model(nn.Module):
 
 def _key(name: str) -> str:
     return f"/{name.replace('.', '/')}"
+
+
+def _fingerprint(value: Tensor) -> tuple[float, float]:
+    return float(value.detach().sum()), float(value.detach().norm())

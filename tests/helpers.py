@@ -73,7 +73,14 @@ def one_step_gradient(compiled, data, rate=1e-3, **options):
     """The gradient of the mean log-likelihood that `fit` follows, read from one plain SGD step with centring undone."""
     before, original = parameters(compiled), optimiser.effective_rates
     compiled.set_params(before)
-    settings = {"epochs": 1, "batch_size": 10**6, "lr": rate, "optimizer": "sgd", "steps": 1, "pretrain": "none"} | options
+    settings = {
+        "epochs": 1,
+        "batch_size": 10**6,
+        "lr": rate,
+        "optimizer": "sgd",
+        "steps": 1,
+        "pretrain": "none",
+    } | options
 
     def uncentred(task, first, rates):
         return [(rate, 0.0) for rate, _ in original(task, first, rates)]
@@ -94,7 +101,9 @@ def numeric_gradient(function, params, step=1e-5):
         for index in np.ndindex(value.shape):
             shift = np.zeros_like(value)
             shift[index] = step
-            gradient[name][index] = (function(params | {name: value + shift}) - function(params | {name: value - shift})) / 2 / step
+            gradient[name][index] = (
+                (function(params | {name: value + shift}) - function(params | {name: value - shift})) / 2 / step
+            )
     return gradient
 
 

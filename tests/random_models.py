@@ -85,7 +85,9 @@ class RandomModel:
         return values, sum(grid[1][rows] for grid, rows in zip(grids, states, strict=True))
 
     def energy(self, state, p, temperature=1.0):
-        tempered = sum(layer.own_energy(state[layer.name], p) for layer in self.layers) + sum(t(state, p) for t in self.terms)
+        tempered = sum(layer.own_energy(state[layer.name], p) for layer in self.layers) + sum(
+            t(state, p) for t in self.terms
+        )
         return tempered / temperature + sum(layer.counting(state[layer.name]) for layer in self.layers)
 
 
@@ -109,19 +111,28 @@ def _coupled(found, a, b, rng):
         found.terms.append(lambda s, p: -((features(a, s, p) @ p[name]) * (features(b, s, p) @ p[name + "b"]))[:, 0])
     elif kind == "view":
         found.lines += [f"let {name}v = 0.5 * flatten({a.name})[::-1] - 0.25", f"couple {name}v -- {b.name} as {name}"]
-        found.terms.append(lambda s, p: -np.einsum("ni,ij,nj->n", _flat(a, s)[:, ::-1] / 2 - 0.25, p[name], features(b, s, p)))
+        found.terms.append(
+            lambda s, p: -np.einsum("ni,ij,nj->n", _flat(a, s)[:, ::-1] / 2 - 0.25, p[name], features(b, s, p))
+        )
     elif kind == "written":
-        found.lines += [f"param {name}[{sizes[1]}, {sizes[0]}]", f"energy flatten({b.name}) @ {name} @ flatten({a.name}) / 2"]
+        found.lines += [
+            f"param {name}[{sizes[1]}, {sizes[0]}]",
+            f"energy flatten({b.name}) @ {name} @ flatten({a.name}) / 2",
+        ]
         found.terms.append(lambda s, p: np.einsum("ni,ij,nj->n", _flat(b, s), p[name], _flat(a, s)) / 2)
     elif kind == "edges":
         pairs = np.stack([rng.integers(a.size, size=2), rng.integers(b.size, size=2)], 1)
         found.lines += [f"const {name}g = {pairs.tolist()}", f"couple {a.name} -- {b.name}: edges({name}g) as {name}"]
-        found.terms.append(lambda s, p: -sum(w * _product(a, b, i, j, s, p) for w, (i, j) in zip(p[name], pairs, strict=True)))
+        found.terms.append(
+            lambda s, p: -sum(w * _product(a, b, i, j, s, p) for w, (i, j) in zip(p[name], pairs, strict=True))
+        )
     else:
         k = a.size - b.size + 1
         found.lines += [f"let {name}a = reshape({a.name}, [1, -1])", f"let {name}b = reshape({b.name}, [1, -1])"]
         found.lines.append(f"couple {name}a -- {name}b: conv({k}) as {name}")
-        found.terms.append(lambda s, p: -sum(s[b.name][:, i] * (s[a.name][:, i : i + k] @ p[name][0, 0]) for i in range(b.size)))
+        found.terms.append(
+            lambda s, p: -sum(s[b.name][:, i] * (s[a.name][:, i : i + k] @ p[name][0, 0]) for i in range(b.size))
+        )
 
 
 def _flat(layer, state):
@@ -143,7 +154,9 @@ def _within(found, a, rng):
     if kind == "lateral":
         found.lines.append(f"couple {x} -- {x} as {name}")
         apart = 1 - np.kron(np.eye(a.size), np.ones((a.width, a.width)))
-        found.terms.append(lambda s, p: -np.einsum("ni,ij,nj->n", f := a.seen_by_couplings(s[x], p), p[name] * apart, f) / 2)
+        found.terms.append(
+            lambda s, p: -np.einsum("ni,ij,nj->n", f := a.seen_by_couplings(s[x], p), p[name] * apart, f) / 2
+        )
     elif kind == "grid":
         periodic = bool(rng.integers(2)) and a.size > 2
         found.lines.append(f"couple {x} -- {x}: grid(periodic={str(periodic).lower()}) as {name}")
@@ -188,8 +201,12 @@ def random_model(seed, most_states=40_000):
     while True:
         units = rng.choice(DISCRETE[:3] * 2 + DISCRETE + CONTINUOUS, rng.integers(1, 4))
         roles = ["visible", *rng.choice(["visible", "hidden", "hidden"], len(units) - 1)]
-        sizes = [rng.integers(1 + unit.startswith("multi"), 3 if unit in (*UNBOUNDED, *CONTINUOUS) else 4) for unit in units]
-        layers = [Layer(*parts) for parts in zip("abc", map(str, roles), map(str, units), map(int, sizes), strict=False)]
+        sizes = [
+            rng.integers(1 + unit.startswith("multi"), 3 if unit in (*UNBOUNDED, *CONTINUOUS) else 4) for unit in units
+        ]
+        layers = [
+            Layer(*parts) for parts in zip("abc", map(str, roles), map(str, units), map(int, sizes), strict=False)
+        ]
         if np.prod([len(layer.grid()[0]) for layer in layers]) <= most_states:
             break
     found, undirected = RandomModel(layers), layers
@@ -204,7 +221,9 @@ def random_model(seed, most_states=40_000):
             _within(found, a, rng)
     if len(undirected) == 3 and sum(layer.unit in UNBOUNDED for layer in layers) < 2 and rng.random() < 0.5:
         found.lines.append("energy 0.2 * flatten(a)[0] * flatten(b)[-1] * flatten(c)[0]")
-        found.terms.append(lambda s, p: 0.2 * _flat(layers[0], s)[:, 0] * _flat(layers[1], s)[:, -1] * _flat(layers[2], s)[:, 0])
+        found.terms.append(
+            lambda s, p: 0.2 * _flat(layers[0], s)[:, 0] * _flat(layers[1], s)[:, -1] * _flat(layers[2], s)[:, 0]
+        )
     return found
 
 

@@ -52,7 +52,11 @@ def changed(value, row=4):
         ("visible n: multinomial(3)[2]", [[1, 2], [2, 2]], "row 1: the counts sum to 4, not 3"),
         ("visible x: rectified", [1, -0.1], "row 1.*0 and above"),
         ("visible x: gaussian", [1, 1e300], "row 1.*finite"),
-        ("input x: gaussian; visible v: binary; couple x -- v", {"x": [1, math.nan], "v": [0, 1]}, "row 1: an input cannot be missing"),
+        (
+            "input x: gaussian; visible v: binary; couple x -- v",
+            {"x": [1, math.nan], "v": [0, 1]},
+            "row 1: an input cannot be missing",
+        ),
         ("visible a: binary; visible b: binary", {"a": [0, 1], "b": [1]}, "a has 2, b has 1"),
         ("visible a: binary; visible b: binary", [0, 1], "say which layer"),
     ],
@@ -65,7 +69,9 @@ def test_wrong_data_is_named_and_changes_nothing(text, data, message):
     np.testing.assert_equal(parameters(compiled), before)
 
 
-@pytest.mark.parametrize(("weights", "message"), [([1] * 8, "9 rows"), ([0] * 9, "all weights"), ([1] * 8 + [-1], "row 8")])
+@pytest.mark.parametrize(
+    ("weights", "message"), [([1] * 8, "9 rows"), ([0] * 9, "all weights"), ([1] * 8 + [-1], "row 8")]
+)
 def test_wrong_weights(weights, message):
     with pytest.raises(eq.DataError, match=message):
         model(RBM).fit(ROWS, weights=weights)
@@ -117,7 +123,11 @@ def test_a_free_energy_out_of_reach_says_why():
 
 def test_set_params_checks_all_before_setting_any():
     rbm = model(RBM)
-    for wrong, message in (({"v_h": np.ones((4, 6))}, "transpose it"), ({"w": 1}, "unknown parameter"), ({"v.bias": [math.nan] * 6}, "NaN")):
+    for wrong, message in (
+        ({"v_h": np.ones((4, 6))}, "transpose it"),
+        ({"w": 1}, "unknown parameter"),
+        ({"v.bias": [math.nan] * 6}, "NaN"),
+    ):
         with pytest.raises(eq.EnergyQLError, match=message):
             rbm.set_params({"h.bias": np.ones(4)} | wrong)
     assert not rbm.params["h.bias"].any()
@@ -177,9 +187,21 @@ def test_files_that_are_no_checkpoint(tmp_path):
     torch.save({}, tmp_path / "pickle")
     safetensors.torch.save_file({"a": torch.ones(1)}, tmp_path / "foreign")
     safetensors.torch.save_file({}, tmp_path / "newer", {"format": "energyql", "format_version": "99"})
-    about = {"format": "energyql", "format_version": "1", "source": "visible v: binary", "details": json.dumps({"dtype": "float32"})}
+    about = {
+        "format": "energyql",
+        "format_version": "1",
+        "source": "visible v: binary",
+        "details": json.dumps({"dtype": "float32"}),
+    }
     safetensors.torch.save_file({}, tmp_path / "hollow", about)
-    expected = {"cut": "truncated", "pickle": "not a checkpoint", "foreign": "not an EnergyQL", "newer": "version 99", "hollow": "missing", "none": "no such"}
+    expected = {
+        "cut": "truncated",
+        "pickle": "not a checkpoint",
+        "foreign": "not an EnergyQL",
+        "newer": "version 99",
+        "hollow": "missing",
+        "none": "no such",
+    }
     for name, message in expected.items():
         with pytest.raises(eq.CheckpointError, match=message):
             eq.load(tmp_path / name)

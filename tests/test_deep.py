@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    all_states, array, assert_mean, clusters, model, nearest, numeric_gradient, one_step_gradient, parameters, randomise,
+    all_states,
+    array,
+    assert_mean,
+    clusters,
+    model,
+    nearest,
+    numeric_gradient,
+    one_step_gradient,
+    parameters,
+    randomise,
 )
 from scipy.special import expit, gammaln, logsumexp
 from sklearn.datasets import load_digits
@@ -31,7 +40,11 @@ def log_p(kind, v, p):
 @pytest.fixture
 def nothing_listed(monkeypatch):
     """Small models take the paths of large ones."""
-    monkeypatch.setattr(exact, "affordable", lambda target, *_, real=exact.affordable: (p := real(target, 1)) and not p.enumerated and p or None)
+    monkeypatch.setattr(
+        exact,
+        "affordable",
+        lambda target, *_, real=exact.affordable: ((p := real(target, 1)) and not p.enumerated and p) or None,
+    )
 
 
 @pytest.mark.parametrize("kind", [DBM, DBN], ids=["dbm", "dbn"])
@@ -45,7 +58,9 @@ def test_exact_likelihood_and_bounds_below_it(kind):
     assert bound.high < truth.mean()
 
 
-@pytest.mark.parametrize(("kind", "method"), [(DBM, "annealed_posterior+ais"), (DBN, "importance+ais")], ids=["dbm", "dbn"])
+@pytest.mark.parametrize(
+    ("kind", "method"), [(DBM, "annealed_posterior+ais"), (DBN, "importance+ais")], ids=["dbm", "dbn"]
+)
 def test_sampling_tightens_the_bound(kind, method, backend, nothing_listed):
     deep = model(kind.format(5, 6, 7))
     truth = log_p(kind, ROWS, randomise(deep, 0.7)).mean()
@@ -58,7 +73,9 @@ def test_sampling_tightens_the_bound(kind, method, backend, nothing_listed):
 def test_the_dbm_gradient(backend, posterior):
     dbm = model(DBM.format(5, 3, 4))
     expected = numeric_gradient(lambda p: log_p(DBM, ROWS, p).mean(), randomise(dbm, 0.8))
-    found = one_step_gradient(dbm, np.tile(ROWS, (2000, 1)), 1e-2, method="pcd", steps=20, chains=16_000, posterior=posterior)
+    found = one_step_gradient(
+        dbm, np.tile(ROWS, (2000, 1)), 1e-2, method="pcd", steps=20, chains=16_000, posterior=posterior
+    )
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, atol=0.025)
 
@@ -98,7 +115,12 @@ def scalings(compiled):
 def test_scaling_is_derived_from_the_graph():
     assert scalings(eq.compile("dbm3")) == [{"v": 1, "h1": 2}, {"h1": 2, "h2": 2}, {"h2": 2, "h3": 1}, {}]
     assert scalings(eq.compile("dbn")) == [{"v": 1, "h1": 1}, {"h1": 1, "h2": 1}, {}]
-    assert scalings(eq.compile("multimodal_dbm")) == [{"x": 1, "hx": 2}, {"tags": 1, "ht": 2}, {"hx": 2, "ht": 2, "joint": 1}, {}]
+    assert scalings(eq.compile("multimodal_dbm")) == [
+        {"x": 1, "hx": 2},
+        {"tags": 1, "ht": 2},
+        {"hx": 2, "ht": 2, "joint": 1},
+        {},
+    ]
     labelled = model(DBM.format(5, 3, 4) + "; visible y: categorical(3); couple y -- h2")
     assert scalings(labelled) == [{"v": 1, "h1": 2}, {"h1": 2, "h2": 1, "y": 1}, {}]
     shared = model(DBM.format(5, 3, 4) + "; visible w: binary[4]; couple w -- h1")
@@ -123,6 +145,15 @@ def test_up_down_improves_on_greedy_pretraining():
     after = log_p(DBN, DIGITS, parameters(dbn)).mean()
     assert after > before + 0.5
     assert dbn.log_likelihood(DIGITS, method="variational").value > after - 1.5
+
+
+def test_pretraining_never_replaces_weights_that_the_user_set():
+    edited, chosen = model(DBM.format(5, 3, 4)), model(DBM.format(5, 3, 4) + " with init=0.5")
+    edited.params["h1_h2"].data.fill_(0.5)
+    for dbm in (edited, chosen):
+        assert len(dbm.fit(ROWS, epochs=0)) == 1
+        assert (dbm.params["h1_h2"] == 0.5).all()
+    assert len(model(DBM.format(5, 3, 4) + " with init=normal(0.1)").fit(ROWS, epochs=0)) == 3
 
 
 def test_ancestral_sampling_below_the_top_pair(backend):

@@ -57,7 +57,9 @@ def test_a_square_of_a_category_is_not_linearised(backend):
 
 def test_each_input_has_its_own_partition_function():
     conditional = model("input x: binary; visible v: binary; couple x -- v with init=3")
-    np.testing.assert_allclose(array(conditional.log_partition(given={"x": [0, 1, 0]}).rows), [0.693, 3.049, 0.693], atol=1e-3)
+    np.testing.assert_allclose(
+        array(conditional.log_partition(given={"x": [0, 1, 0]}).rows), [0.693, 3.049, 0.693], atol=1e-3
+    )
     with pytest.raises(eq.DataError, match="input layer 'x'"):
         conditional.log_partition()
 
@@ -78,7 +80,9 @@ def test_inference_is_not_mean_field():
     pair = model("visible s: spin[2]; couple s -- s with init=2")
     pair.set_params({"s.bias": [0.1, 0]})
     unknown = np.full((1, 2), np.nan)
-    np.testing.assert_allclose(array(pair.infer(unknown)["s"])[0], [math.tanh(0.1), math.tanh(0.1) * math.tanh(2)], atol=1e-5)
+    np.testing.assert_allclose(
+        array(pair.infer(unknown)["s"])[0], [math.tanh(0.1), math.tanh(0.1) * math.tanh(2)], atol=1e-5
+    )
     assert pair.infer(unknown, method="mean_field")["s"].min() > 0.8
 
 

@@ -61,7 +61,9 @@ def test_files_as_people_save_them(tmp_path):
 
 
 def test_keywords_and_attributes_can_be_names():
-    odd = model("visible input: binary; hidden energy: binary; param train; param keys; couple input -- energy; energy train * keys * input")
+    odd = model(
+        "visible input: binary; hidden energy: binary; param train; param keys; couple input -- energy; energy train * keys * input"
+    )
     assert set(odd.params) == {"input.bias", "energy.bias", "train", "keys", "input_energy"}
 
 
@@ -83,15 +85,24 @@ def test_consts_can_be_set():
         ("reshape(x, 2, 1, 3) @ w", lambda x, w: x.reshape(2, 1, 3) @ w),
         ("x[:, None] * w[::-1, -1]", lambda x, w: x[:, None] * w[::-1, -1]),
         ("x[[1, 0, 1], [2, 2, 0]] + x[..., 1:][0, 0]", lambda x, w: x[[1, 0, 1], [2, 2, 0]] + x[0, 1]),
-        ("mean(x, axis=0) * logsumexp(x) - logsumexp(w, axis=-1)", lambda x, w: x.mean(0) * special.logsumexp(x) - special.logsumexp(w, -1)),
+        (
+            "mean(x, axis=0) * logsumexp(x) - logsumexp(w, axis=-1)",
+            lambda x, w: x.mean(0) * special.logsumexp(x) - special.logsumexp(w, -1),
+        ),
         ("roll(x, 1) + roll(x, -1, axis=1)", lambda x, w: np.roll(x, 1) + np.roll(x, -1, 1)),
         ("concat(x, transpose(w), axis=0)", lambda x, w: np.concatenate([x, w.T])),
         ("[x[0, 0], 2, w[1, 1]]", lambda x, w: np.array([x[0, 0], 2, w[1, 1]])),
         ('einsum("ai,bi,ij->jab", x, x, w)', lambda x, w: np.einsum("ai,bi,ij->jab", x, x, w)),
         ('einsum("ii", x[:, :2]) * einsum("ij,jk", x, w)', lambda x, w: np.trace(x[:, :2]) * (x @ w)),
         ('rearrange(x, "a b -> (b a)")', lambda x, w: x.T.ravel()),
-        ("softplus(x) + relu(x) * silu(x) - sigmoid(x)", lambda x, w: np.logaddexp(0, x) + (np.maximum(x, 0) * x - 1) * special.expit(x)),
-        ("sqrt(abs(x)) * log(exp(x) + 1) + sin(x) / (2 + cos(tanh(x)))", lambda x, w: np.abs(x) ** 0.5 * np.logaddexp(0, x) + np.sin(x) / (2 + np.cos(np.tanh(x)))),
+        (
+            "softplus(x) + relu(x) * silu(x) - sigmoid(x)",
+            lambda x, w: np.logaddexp(0, x) + (np.maximum(x, 0) * x - 1) * special.expit(x),
+        ),
+        (
+            "sqrt(abs(x)) * log(exp(x) + 1) + sin(x) / (2 + cos(tanh(x)))",
+            lambda x, w: np.abs(x) ** 0.5 * np.logaddexp(0, x) + np.sin(x) / (2 + np.cos(np.tanh(x))),
+        ),
     ],
 )
 def test_expressions_mean_what_they_do_in_numpy(written, expected):
@@ -109,7 +120,9 @@ def _terms(depth):
     if not depth:
         return leaves
     parts = _terms(depth - 1)
-    return st.one_of(leaves, st.builds("({} {} {})".format, parts, st.sampled_from("+-**"), parts), parts.map("({})^2".format))
+    return st.one_of(
+        leaves, st.builds("({} {} {})".format, parts, st.sampled_from("+-**"), parts), parts.map("({})^2".format)
+    )
 
 
 @given(_terms(3), st.sampled_from(["binary", "spin", "binomial(2)"]))
@@ -125,30 +138,41 @@ def test_lowering_keeps_the_energy(term, unit):
 
 @pytest.mark.parametrize("arrow", ["v -- h", "h -> v"])
 def test_a_strided_padded_convolution(arrow):
-    net = model(f"visible v: binary[2, 6, 6] with bias=channel; hidden h: spin[3, 3, 3] with bias=none; couple {arrow}: conv(3, stride=2, padding=1) as W")
+    net = model(
+        f"visible v: binary[2, 6, 6] with bias=channel; hidden h: spin[3, 3, 3] with bias=none; couple {arrow}: conv(3, stride=2, padding=1) as W"
+    )
     p, rng = randomise(net), np.random.default_rng(0)
     assert p["W"].shape == (3, 2, 3, 3) and p["v.bias"].shape == (2,)
     h = rng.choice([-1, 1], (3, 3, 3))
 
     def drive(v):
         padded = np.pad(v, ((0, 0), (1, 1), (1, 1)))
-        return p["v.bias"] @ v.sum((1, 2)) + sum((signal.correlate(padded, p["W"][c], "valid")[0, ::2, ::2] * h[c]).sum() for c in range(3))
+        return p["v.bias"] @ v.sum((1, 2)) + sum(
+            (signal.correlate(padded, p["W"][c], "valid")[0, ::2, ::2] * h[c]).sum() for c in range(3)
+        )
 
     expected = special.expit([drive(pixel.reshape(2, 6, 6)) for pixel in np.eye(72)])
     np.testing.assert_allclose(array(net.infer({"h": h[None]})["v"]).ravel(), expected, atol=1e-5)
 
 
 def test_weights_as_the_energy_uses_them():
-    net = model("visible y: categorical(2)[2]; visible s: spin[2, 3]; param J with init=0.5; couple y -- y; couple s -- s: grid with weight=J")
+    net = model(
+        "visible y: categorical(2)[2]; visible s: spin[2, 3]; param J with init=0.5; couple y -- y; couple s -- s: grid with weight=J"
+    )
     raw = randomise(net)["y_y"]
-    np.testing.assert_allclose(array(net.coupling("y_y")), (raw + raw.T) / 2 * np.kron(1 - np.eye(2), np.ones((2, 2))), rtol=1e-6)
+    np.testing.assert_allclose(
+        array(net.coupling("y_y")), (raw + raw.T) / 2 * np.kron(1 - np.eye(2), np.ones((2, 2))), rtol=1e-6
+    )
     assert net.coupling("s_s").shape == (2, 2, 3) and "s_s" not in net.params
 
 
 @pytest.mark.parametrize(
     ("text", "blocks"),
     [
-        ("visible v: binary[9]; hidden a: spin[9]; hidden b: gaussian[9]; couple v -- a; couple a -- b", [("a", "gibbs", "affine"), ("v b", "gibbs", "share no term")]),
+        (
+            "visible v: binary[9]; hidden a: spin[9]; hidden b: gaussian[9]; couple v -- a; couple a -- b",
+            [("a", "gibbs", "affine"), ("v b", "gibbs", "share no term")],
+        ),
         ("visible s: spin[8, 8]; couple s -- s: grid(periodic=true)", [("s", "gibbs", "2 colours")]),
         ("visible s: spin[99]; energy -sum(s * roll(s, 1))", [("s", "gibbs", "3 colours")]),
         ("visible s: spin[99]; energy -sum(s[2:] * s[1:-1] * s[:-2])", [("s", "gibbs", "3 colours")]),
@@ -160,7 +184,10 @@ def test_weights_as_the_energy_uses_them():
         ("visible x: gaussian[9]; energy sum(x)^2", [("x", "gibbs", "one exact Gaussian draw")]),
         ("visible x: rectified[9]; energy sum(x)^2", [("x", "gibbs", "unit by unit")]),
         ("visible x: gaussian[9]; energy sum(x^4)", [("x", "hmc", "more than quadratic")]),
-        ("visible v: binary[9]; hidden h: binary[99]; couple h -> v", [("h", "gibbs", "affine"), ("v", "ancestral", "parents")]),
+        (
+            "visible v: binary[9]; hidden h: binary[99]; couple h -> v",
+            [("h", "gibbs", "affine"), ("v", "ancestral", "parents")],
+        ),
     ],
 )
 def test_the_planner_reads_terms_as_it_reads_couplings(text, blocks):
@@ -190,7 +217,25 @@ def test_a_let_that_doubles_sixty_times_costs_no_more_than_its_lines():
     assert model(f"visible a0: binary; {lets} energy a60").log_partition().value == pytest.approx(np.log1p(np.exp(-1)))
 
 
-_TOKENS = [*"[](),:=^*@-+.\n\"", "--", "->", "0", "1", "-1", "2.5", "1e9", "v", "h", "s", "sum", "with", "couple", "energy", "grid", "None"]
+_TOKENS = [
+    *'[](),:=^*@-+.\n"',
+    "--",
+    "->",
+    "0",
+    "1",
+    "-1",
+    "2.5",
+    "1e9",
+    "v",
+    "h",
+    "s",
+    "sum",
+    "with",
+    "couple",
+    "energy",
+    "grid",
+    "None",
+]
 
 
 @given(st.data())
@@ -198,7 +243,11 @@ def test_any_edit_gives_a_plan_or_a_compile_error(data):
     text = data.draw(st.sampled_from(list(bundled_models().values()))).read_text(encoding="utf-8")
     for _ in range(data.draw(st.integers(1, 3))):
         start = data.draw(st.integers(0, len(text)))
-        text = text[:start] + data.draw(st.sampled_from(_TOKENS) | st.text(max_size=2)) + text[start + data.draw(st.integers(0, 4)) :]
+        text = (
+            text[:start]
+            + data.draw(st.sampled_from(_TOKENS) | st.text(max_size=2))
+            + text[start + data.draw(st.integers(0, 4)) :]
+        )
     with contextlib.suppress(eq.CompileError):
         assert planned(text).blocks
 

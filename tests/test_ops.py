@@ -19,7 +19,11 @@ from energyql.sampling.sweep import Sweep, draw_factorised
 KNOWN = [
     ([0, 0, 0, 0], [0, 0], [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
     ([0xFFFFFFFF] * 4, [0xFFFFFFFF] * 2, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
-    ([0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344], [0xA4093822, 0x299F31D0], [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]),
+    (
+        [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
+        [0xA4093822, 0x299F31D0],
+        [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
+    ),
 ]
 
 
@@ -105,7 +109,9 @@ def test_the_tuned_path_is_chosen_by_structure_and_tracks_the_energy(name, chain
         state, sweep = draw_factorised(target, blank, generator), Sweep(target, blank, generator)
         assert type(sweep.compiled).__name__ == STRUCTURES[name][1]
         falls = np.zeros((200, chains))
-        after = sweep.compiled.advance(target, state, generator, torch.rand(200, chains, generator=generator), falls, 200)
+        after = sweep.compiled.advance(
+            target, state, generator, torch.rand(200, chains, generator=generator), falls, 200
+        )
         np.testing.assert_allclose(falls.sum(0), target.gap(state) - target.gap(after), atol=5e-3)
 
 
@@ -116,7 +122,9 @@ def test_tuned_and_reference_agree_beyond_one_panel(name, monkeypatch):
     for path in ("tuned", "torch"):
         monkeypatch.setenv("ENERGYQL_BACKEND", path)
         drawn = compiled.sample(500, steps=12)
-        found.append(np.column_stack([array(compiled.energy(drawn)), *(array(x).reshape(500, -1) for x in drawn.values())]))
+        found.append(
+            np.column_stack([array(compiled.energy(drawn)), *(array(x).reshape(500, -1) for x in drawn.values())])
+        )
     assert_mean(found[0] - found[1], 0)
 
 

@@ -97,7 +97,9 @@ def test_a_large_gaussian_field_is_sampled_in_colours():
     precision = np.eye(300) + 2 * (np.eye(300) - shift) @ (np.eye(300) - shift).T
     x = array(field.sample(300, steps=40)["x"])
     assert_mean(np.stack([(x * np.roll(x, lag, 1)).mean(1) for lag in range(3)], 1), np.linalg.inv(precision)[0, :3])
-    assert field.log_partition().value == pytest.approx(150 * math.log(2 * math.pi) - np.linalg.slogdet(precision)[1] / 2)
+    assert field.log_partition().value == pytest.approx(
+        150 * math.log(2 * math.pi) - np.linalg.slogdet(precision)[1] / 2
+    )
 
 
 def test_factor_analysis_is_exact():
@@ -117,7 +119,9 @@ def test_mcmc_reports_mixing_and_its_absence():
     assert trace["v"].shape == (4, 500, 4)
     summary = trace.summary()
     assert summary["v"]["r_hat"].max() < 1.03 and summary["v"]["ess"].min() > 500
-    frozen = model("visible s: spin[20] with bias=none; couple s -- s with weight=1").mcmc(chains=12, draws=50).summary()
+    frozen = (
+        model("visible s: spin[20] with bias=none; couple s -- s with weight=1").mcmc(chains=12, draws=50).summary()
+    )
     assert frozen["s"]["r_hat"].min() > 1.5 and frozen["s"]["ess"].max() == 0
     assert "worst R-hat" in str(summary)
 

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    all_states, array, assert_distribution, clusters, model, normalised, numeric_gradient, one_step_gradient, parameters, product, randomise,
+    all_states,
+    array,
+    assert_distribution,
+    clusters,
+    model,
+    normalised,
+    numeric_gradient,
+    one_step_gradient,
+    parameters,
+    product,
+    randomise,
 )
 from scipy.special import logsumexp
 
@@ -53,7 +63,9 @@ def test_one_step_of_contrastive_divergence(backend):
         return np.exp(log_weight - logsumexp(log_weight, 1, keepdims=True))
 
     after = (conditional(log_joint(ROWS, p)) @ conditional(log_joint(V, p).T)).mean(0)
-    expected = numeric_gradient(lambda q: logsumexp(log_joint(ROWS, q), 1).mean() - after @ logsumexp(log_joint(V, q), 1), p)
+    expected = numeric_gradient(
+        lambda q: logsumexp(log_joint(ROWS, q), 1).mean() - after @ logsumexp(log_joint(V, q), 1), p
+    )
     assert_close(one_step_gradient(rbm, np.tile(ROWS, (4000, 1)), 1e-2, method="cd"), expected, 5 / math.sqrt(32_000))
 
 
@@ -61,7 +73,16 @@ def test_row_weights_count_like_copies(backend):
     rbm, weights = model(RBM), np.array([5, 0, 1, 2, 0, 1, 1, 3])
     expected = numeric_gradient(lambda p: log_p(ROWS, p) @ weights / weights.sum(), randomise(rbm, 0.5))
     assert_close(one_step_gradient(rbm, ROWS, 1e-2, method="exact", weights=weights), expected, 1e-4)
-    assert_close(one_step_gradient(rbm, ROWS, 1e-2, method="pcd", steps=30, chains=20_000, weights=weights), expected, 0.04)
+    assert_close(
+        one_step_gradient(rbm, ROWS, 1e-2, method="pcd", steps=30, chains=20_000, weights=weights), expected, 0.04
+    )
+
+
+def test_row_weights_hold_in_small_batches(backend):
+    coin = model("visible v: binary[1]; hidden h: binary; couple v -- h")
+    coin.set_params({"v.bias": [0]})
+    coin.fit([0, 1, 1, 1], weights=[12, 1, 1, 1], batch_size=1, chains=50, epochs=400, method="pcd", steps=1, lr=0.05)
+    assert coin.log_likelihood([1]).rows.exp().item() == pytest.approx(0.2, abs=0.03)
 
 
 def test_penalties():
@@ -75,7 +96,11 @@ def test_penalties():
         weights = 0.3 * np.abs(p["v_h"]).sum() + 0.2 * (p["v_h"] ** 2).sum() + (p["v.bias"] ** 2).sum() / 2
         return log_p(ROWS, p).mean() - weights - 0.7 * (activity[0].mean() + chains @ activity[1])
 
-    assert_close(one_step_gradient(rbm, np.tile(ROWS, (10, 1)), method="pcd", steps=20, chains=40_000), numeric_gradient(loss, start), 0.03)
+    assert_close(
+        one_step_gradient(rbm, np.tile(ROWS, (10, 1)), method="pcd", steps=20, chains=40_000),
+        numeric_gradient(loss, start),
+        0.03,
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,10 +146,19 @@ def test_the_pseudolikelihood_gradient():
     visible = model("visible v: binary[5]; couple v -- v; energy sum(tanh(v + roll(v, 1)))", dtype=torch.float64)
 
     def energy(v, p):
-        return -v @ p["v.bias"] - ((v @ (p["v_v"] * (1 - np.eye(5)))) * v).sum(1) / 2 + np.tanh(v + np.roll(v, 1, 1)).sum(1)
+        return (
+            -v @ p["v.bias"]
+            - ((v @ (p["v_v"] * (1 - np.eye(5)))) * v).sum(1) / 2
+            + np.tanh(v + np.roll(v, 1, 1)).sum(1)
+        )
 
     def pseudo(log_weight):
-        return lambda p: -sum(np.logaddexp(0, log_weight(ROWS ^ flip, p) - log_weight(ROWS, p)).mean() for flip in np.eye(5, dtype=int))
+        return lambda p: (
+            -sum(
+                np.logaddexp(0, log_weight(ROWS ^ flip, p) - log_weight(ROWS, p)).mean()
+                for flip in np.eye(5, dtype=int)
+            )
+        )
 
     expected = numeric_gradient(pseudo(lambda v, p: -energy(v, p)), randomise(visible))
     assert_close(one_step_gradient(visible, ROWS, method="pseudolikelihood"), expected, 1e-6)
@@ -143,7 +177,9 @@ def test_the_predictive_gradient(generative):
         return (log_p(ROWS, whole) - marginal + generative * marginal).mean()
 
     expected = numeric_gradient(objective, randomise(rbm))
-    found = one_step_gradient(rbm, {"x": ROWS[:, :4], "y": ROWS[:, 4]}, method="exact", predict="y", generative=generative)
+    found = one_step_gradient(
+        rbm, {"x": ROWS[:, :4], "y": ROWS[:, 4]}, method="exact", predict="y", generative=generative
+    )
     assert_close(found, expected, 1e-6)
 
 
@@ -154,7 +190,9 @@ def test_chains_keep_their_inputs(backend, method):
     data = {"x": x, "v": x ^ (rng.random(x.shape) < 0.1)}
     conditional = model("input x: binary[12]; visible v: binary[12]; hidden h: binary[9]; couple x -- v; couple v -- h")
     conditional.fit(data, method=method, steps=2, epochs=80, lr=0.3)
-    assert conditional.log_likelihood(data).value == pytest.approx(12 * (0.1 * math.log(0.1) + 0.9 * math.log(0.9)), abs=0.35)
+    assert conditional.log_likelihood(data).value == pytest.approx(
+        12 * (0.1 * math.log(0.1) + 0.9 * math.log(0.9)), abs=0.35
+    )
 
 
 def test_defaults_reach_the_true_likelihood(backend):
@@ -245,7 +283,12 @@ def test_a_time_budget_ends_the_run(monkeypatch):
 
 def test_callbacks_see_each_epoch_and_can_stop():
     seen = []
-    model(RBM).fit(np.tile(ROWS, (10, 1)), epochs=9, batch_size=30, callbacks=[lambda _, r: seen.append(r["epoch"]) or len(seen) == 4])
+    model(RBM).fit(
+        np.tile(ROWS, (10, 1)),
+        epochs=9,
+        batch_size=30,
+        callbacks=[lambda _, r: seen.append(r["epoch"]) or len(seen) == 4],
+    )
     assert seen == [1, 2, 3, 4]
 
 

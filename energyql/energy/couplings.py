@@ -37,7 +37,11 @@ class CouplingTerm(Term):
     def field(self, state: State, name: str) -> Tensor:
         onto_b = name in self.source.b.layers
         end, field = self.source.b if onto_b else self.source.a, self._end_field(state, onto_b)
-        return field if end.op == "feature" else affine_slope(state, name, len(field), lambda probe: evaluate(end, probe) * field)
+        return (
+            field
+            if end.op == "feature"
+            else affine_slope(state, name, len(field), lambda probe: evaluate(end, probe) * field)
+        )
 
     def _curved_tilt(self, state: State, name: str, sites: Tensor | None) -> Tilt:
         """A self-coupling never joins a unit to itself, so its gradient is each unit's field."""

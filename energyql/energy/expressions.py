@@ -33,7 +33,11 @@ def evaluate(x: Expr, state: State) -> Tensor:
 
 
 def _ranked(value: Tensor, rank: int) -> Tensor:
-    return value if value.dim() == rank + 1 else value.reshape(len(value), *[1] * (rank + 1 - value.dim()), *value.shape[1:])
+    return (
+        value
+        if value.dim() == rank + 1
+        else value.reshape(len(value), *[1] * (rank + 1 - value.dim()), *value.shape[1:])
+    )
 
 
 def _compute(x: Expr, state: State) -> Tensor:

@@ -104,7 +104,9 @@ class JointGaussian:
 
     def log_volume(self) -> Tensor:
         """[rows]: the log of the integral over x, relative to the density at the origin."""
-        scales = [self.state.unit(name).params.get("log_scale", self.state.unit(name).natural()[0]) for name in self.names]
+        scales = [
+            self.state.unit(name).params.get("log_scale", self.state.unit(name).natural()[0]) for name in self.names
+        ]
         width = torch.cat([scale.flatten(1) for scale in scales], 1) + LOG_ROOT_TWO_PI
         width = width if self.free is None else width * self.free
         return row_sum(self.whitened.square()) / 2 + row_sum(width) - row_sum(self.factor.diagonal(0, 1, 2).log())

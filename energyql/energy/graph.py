@@ -62,7 +62,9 @@ class Energy:
             if value is None:
                 value = state.like.new_zeros(())
             elif layer.bias == "channel":
-                value = value.reshape(*lead, layer.shape[0], *[1] * (len(layer.shape) - 1), *layer.feature_shape[len(layer.shape) :])
+                value = value.reshape(
+                    *lead, layer.shape[0], *[1] * (len(layer.shape) - 1), *layer.feature_shape[len(layer.shape) :]
+                )
             params[short] = value.expand(1, *lead, *layer.feature_shape)
         total = None
         if layer.total is not None:
@@ -75,10 +77,14 @@ class Energy:
         negative = {stored_in(term.weight) for term in self.inhibitory}
         for name, param in self.spec.params.items():
             if isinstance(param.init, Expr):
-                params[name] = evaluate(param.init, self.state(params, like))[0].clone(memory_format=torch.contiguous_format)
+                params[name] = evaluate(param.init, self.state(params, like))[0].clone(
+                    memory_format=torch.contiguous_format
+                )
             elif param.init is None and param.layer:
                 params[name] = like.new_zeros(param.shape)
             else:
                 noise = torch.randn(param.shape, generator=generator, dtype=like.dtype, device=like.device)
-                params[name] = (-noise.abs() if name in negative else noise) * (param.init.std if param.init else _NOISE)
+                params[name] = (-noise.abs() if name in negative else noise) * (
+                    param.init.std if param.init else _NOISE
+                )
         return params

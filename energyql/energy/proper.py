@@ -38,7 +38,7 @@ class Properness:
 
     def clamp(self, params: Mapping[str, Tensor]) -> None:
         for term in self.energy.inhibitory:
-            if (name := stored_in(term.weight)) in params:
+            if (name := stored_in(term.weight) or "") in params:
                 params[name].clamp_(max=0)
 
     @torch.no_grad()
@@ -57,14 +57,18 @@ class Properness:
         for name in self.energy.spec.named("input"):
             state = state.replace({name: state.unit(name).blank()})
         state = completed(state)
-        highest = {name: torch.full_like(state[name], (self.energy.spec.layers[name].states or 1) - 1) for name in self.gates}
+        highest = {
+            name: torch.full_like(state[name], (self.energy.spec.layers[name].states or 1) - 1) for name in self.gates
+        }
         return [state, state.replace(highest)] if highest else [state]
 
     def _flattest(self, state: State) -> float:
         """The least curvature found in any direction that stays in the support, relative to the units' own."""
         units = [state.unit(name) for name in self.names]
         above, below = (torch.cat([u.natural()[side].flatten() for u in units]) for side in (1, -1))
-        one_sided = torch.cat([torch.full((u.layer.size,), u.layer.unit == "rectified") for u in units]).to(above.device)
+        one_sided = torch.cat([torch.full((u.layer.size,), u.layer.unit == "rectified") for u in units]).to(
+            above.device
+        )
 
         def energy(probe: State) -> Tensor:
             return sum((self.energy.terms[term].energy(probe) for term in self.curved), state.like.new_zeros(()))

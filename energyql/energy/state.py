@@ -52,7 +52,9 @@ class State(Mapping[str, Tensor]):
 
     def replace(self, values: Mapping[str, Tensor]) -> "State":
         probes = {name: probe for name, probe in self._probes.items() if name not in values}
-        return self._but(_values={**self._values, **values}, _probes=probes, _repeated=self._repeated.difference(values))
+        return self._but(
+            _values={**self._values, **values}, _probes=probes, _repeated=self._repeated.difference(values)
+        )
 
     def probe(self, features: Mapping[str, Tensor]) -> "State":
         """The state with some layers set to any real features: means, or a point to differentiate at."""
@@ -102,7 +104,9 @@ class State(Mapping[str, Tensor]):
 
     def unit(self, name: str) -> "Unit":
         total = self.energy.spec.layers[name].total
-        return self.given((name, "unit"), [total] if isinstance(total, str) else [], lambda: self.energy.unit(name, self))
+        return self.given(
+            (name, "unit"), [total] if isinstance(total, str) else [], lambda: self.energy.unit(name, self)
+        )
 
     def feature(self, name: str) -> Tensor:
         """The layer as couplings see it: one-hot if categorical, z if Gaussian."""

@@ -25,7 +25,9 @@ def slope(total: Tensor, by: Tensor, differentiable: bool) -> Tensor:
     """The gradient of a sum, zero where it does not depend on `by`."""
     if not total.requires_grad:
         return torch.zeros_like(by)
-    return torch.autograd.grad(total.sum(), by, create_graph=differentiable, retain_graph=True, materialize_grads=True)[0]
+    return torch.autograd.grad(total.sum(), by, create_graph=differentiable, retain_graph=True, materialize_grads=True)[
+        0
+    ]
 
 
 def affine_slope(state: State, name: str, rows: int, total: Callable[[State], Tensor]) -> Tensor:

@@ -73,7 +73,9 @@ def _listed(target: Target, state: State, names: tuple[str, ...], numbers: Tenso
     return values, repeats
 
 
-def _closed_form(target: Target, state: State, plan: Elimination, wanted: Collection[str]) -> tuple[Tensor, dict[str, Tensor]]:
+def _closed_form(
+    target: Target, state: State, plan: Elimination, wanted: Collection[str]
+) -> tuple[Tensor, dict[str, Tensor]]:
     means = {name: state.feature(name) for name in plan.enumerated if name in wanted}
     volume: Tensor | float = 0.0
     if plan.gaussian:
@@ -84,13 +86,17 @@ def _closed_form(target: Target, state: State, plan: Elimination, wanted: Collec
     return volume - target.potential(state, plan.summed), means
 
 
-def summed_out(target: Target, state: State, plan: Elimination, wanted: Collection[str] = ()) -> tuple[Tensor, dict[str, Tensor]]:
+def summed_out(
+    target: Target, state: State, plan: Elimination, wanted: Collection[str] = ()
+) -> tuple[Tensor, dict[str, Tensor]]:
     """[rows]: the log of the sum over the free layers and cells; and the mean features of the wanted layers."""
     room = max(1, int(_CHUNK / _state_cost(target.layout, plan)))
     if state.rows > max(room, 256):
         chunks = torch.arange(state.rows, device=state.like.device).split(max(room, 256))
         parts = [summed_out(target.select(rows), state.select(rows), plan, wanted) for rows in chunks]
-        return torch.cat([part[0] for part in parts]), {n: torch.cat([part[1][n] for part in parts]) for n in parts[0][1]}
+        return torch.cat([part[0] for part in parts]), {
+            n: torch.cat([part[1][n] for part in parts]) for n in parts[0][1]
+        }
     if not plan.enumerated:
         return _closed_form(target, state, plan, wanted)
     counts = {name: int(mask.flatten(1).sum(1).max()) for name, mask in target.masks.items()}
@@ -98,7 +104,8 @@ def summed_out(target: Target, state: State, plan: Elimination, wanted: Collecti
     states = math.prod((layer.states or 1) ** counts.get(layer.name, layer.size) for layer in layers)
     each = min(states, max(1, room // state.rows))
     wide_target, wide = target.repeat(each), state.repeat(each)
-    total, means = state.like.new_full((state.rows,), -math.inf, dtype=torch.float64), {}
+    total = state.like.new_full((state.rows,), -math.inf, dtype=torch.float64)
+    means: dict[str, Tensor] = {}
     for first in range(0, states, each):
         numbers = torch.arange(first, first + each, device=state.like.device)
         values, repeats = _listed(target, state, plan.enumerated, numbers % states)

@@ -19,7 +19,7 @@ from energyql.sampling.sweep import Sweep
 
 @dataclass(frozen=True)
 class Estimate:
-    """The mean over rows, in nats, and an interval for it. The interval covers the estimator's error, not the data's."""
+    """The mean over rows, in nats. The interval covers the estimator's error, not the data's."""
 
     value: float
     low: float
@@ -41,7 +41,9 @@ class Estimate:
 def _estimate(rows: Tensor, method: str, below: float = 0.0, above: float = 0.0) -> Estimate:
     if not rows.isfinite().all():
         row = int((~rows.isfinite()).byte().argmax())
-        raise EnergyQLError(f"the sum over states is {float(rows[row])} in row {row}: the energy overflows or is undefined")
+        raise EnergyQLError(
+            f"the sum over states is {float(rows[row])} in row {row}: the energy overflows or is undefined"
+        )
     value = float(rows.mean())
     return Estimate(value, value - below, value + above, method, rows)
 
@@ -94,7 +96,9 @@ class Evaluator:
             annealer = Annealer(own, part, self.generator, chains)
             if factorised and len(rows) > 1:
                 naturals = variational.mean_field(own, part, 20)[1]
-                annealer.mixture = Mixture({n: tuple(e.expand(len(rows), *e.shape[1:]) for e in v) for n, v in naturals.items()})
+                annealer.mixture = Mixture(
+                    {n: tuple(e.expand(len(rows), *e.shape[1:]) for e in v) for n, v in naturals.items()}
+                )
             else:
                 annealer.prepare(self.starts if state.rows == 1 else (), 4 if state.rows == 1 else 1)
             found.append(annealer.run(self.width, self.microseconds * len(rows) / state.rows).estimates())
@@ -107,7 +111,9 @@ class Evaluator:
         if not masks and inputs.rows > 1:
             table = torch.cat([inputs.like.new_zeros(inputs.rows, 1), *(v.flatten(1) for v in inputs.values())], 1)
             distinct, back = table.unique(dim=0, return_inverse=True)
-            inputs = inputs.select(back.new_empty(len(distinct)).scatter_(0, back, torch.arange(len(back), device=back.device)))
+            inputs = inputs.select(
+                back.new_empty(len(distinct)).scatter_(0, back, torch.arange(len(back), device=back.device))
+            )
         found = self._exact(inputs, masks or {}, temperature, inputs.rows)
         found = found or self._annealed(*conditioned(inputs, masks or {}, temperature), "ais")
         return _estimate(found.rows[back], found.method, found.value - found.low, found.high - found.value)
@@ -115,7 +121,9 @@ class Evaluator:
     def _sampled(self, target: Target, state: State, bound: bool) -> Estimate:
         """From independent draws of a factorised posterior: their mean log weight, or their log mean weight."""
         features, products = target.layout.size
-        draws = int(min(32 if bound else 2048, max(2, self.microseconds / state.rows / (features / 400 + products / 100_000))))
+        draws = int(
+            min(32 if bound else 2048, max(2, self.microseconds / state.rows / (features / 400 + products / 100_000)))
+        )
         corrections = self.corrections if is_belief_network(target.layout) else None
         parts = [
             variational.log_weights(target.select(rows), state.select(rows), corrections, draws, self.generator)
@@ -128,15 +136,19 @@ class Evaluator:
         gain = 0.0 if bound else float((rows - log_mean_exp(weights[:, : max(1, draws // 2)])[0]).mean())
         return _estimate(rows, "variational" if bound else "importance", error, error + 2 * max(gain, 0))
 
-    def log_marginal(self, state: State, masks: Masks, total_rows: int, bound: bool = False, quick: bool = False) -> Estimate:
-        """log p*(data), with all that the data leaves out summed over. `quick` prefers independent draws to annealing."""
+    def log_marginal(
+        self, state: State, masks: Masks, total_rows: int, bound: bool = False, quick: bool = False
+    ) -> Estimate:
+        """log p*(data), summed over all that it leaves out. `quick` prefers independent draws to annealing."""
         parts = []
         for rows, part, missing in exact.by_pattern(state, masks):
             share = replace(self, microseconds=self.microseconds * len(rows) / total_rows, starts=())
             target, full = conditioned(part, missing)
             found = None if bound else self._exact(part, missing, 1.0, total_rows)
             factorised = not missing and not not_multilinear(target.layout)
-            if found is None and (bound or (quick and factorised) or (is_belief_network(target.layout) and not missing)):
+            if found is None and (
+                bound or (quick and factorised) or (is_belief_network(target.layout) and not missing)
+            ):
                 found = share._sampled(target, full, bound)
             parts.append((rows, found or share._annealed(target, full, "annealed_posterior", factorised)))
         return _pooled(parts)

@@ -61,7 +61,9 @@ def _sampled(state: State, masks: Masks, wanted: Collection[str], generator: tor
     return {name: torch.cat([part[name] for part in parts]) for name in wanted}
 
 
-def _averaged(target: Target, state: State, sweep: Sweep, wanted: Collection[str], count: int, thin: int, chains: int) -> Means:
+def _averaged(
+    target: Target, state: State, sweep: Sweep, wanted: Collection[str], count: int, thin: int, chains: int
+) -> Means:
     """Averages of conditional means where they are known, which vary less than the draws."""
     totals: Means = {}
     for _ in range(count):

@@ -37,7 +37,11 @@ class Trace(dict[str, Tensor]):
             ess = np.zeros(len(moved))
             if moved.any():
                 # One chain is judged by its halves.
-                live = series[..., moved] if len(series) > 1 else np.stack(np.split(series[0, : series.shape[1] // 2 * 2][:, moved], 2))
+                live = (
+                    series[..., moved]
+                    if len(series) > 1
+                    else np.stack(np.split(series[0, : series.shape[1] // 2 * 2][:, moved], 2))
+                )
                 with np.errstate(all="ignore"):
                     # Folding about the median makes a two-valued series constant, so the larger of the two counts.
                     both = [array_stats.rhat(live, chain_axis=0, draw_axis=1, method=m) for m in ("rank", "z_scale")]

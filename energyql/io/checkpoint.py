@@ -39,7 +39,10 @@ def write(path: PathLike, checkpoint: Checkpoint) -> None:
         "source": checkpoint.source,
         "details": json.dumps(checkpoint.details),
     }
-    tensors = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in checkpoint.tensors.items()}
+    tensors = {
+        name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, value in checkpoint.tensors.items()
+    }
     write_atomically(path, lambda stream: stream.write(safetensors.torch.save(tensors, metadata)), CheckpointError)
 
 
@@ -52,7 +55,9 @@ def read(path: PathLike) -> Checkpoint:
             if metadata.get("format") != "energyql":
                 raise CheckpointError(f"'{path}' is a safetensors file, but not an EnergyQL checkpoint")
             if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-                raise CheckpointError(f"'{path}' has format version {version}, newer than this EnergyQL reads; upgrade it")
+                raise CheckpointError(
+                    f"'{path}' has format version {version}, newer than this EnergyQL reads; upgrade it"
+                )
             # Cloned, as the file is mapped into memory and may be replaced.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             return Checkpoint(metadata["source"], tensors, json.loads(metadata["details"]))

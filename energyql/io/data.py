@@ -53,12 +53,16 @@ class Dataset:
         if given.shape != (len(self),):
             raise DataError(f"weights has shape {show(given.shape)}, but the data has {len(self)} rows")
         for row in (~(given.isfinite() & (given >= 0))).nonzero()[:1, 0].tolist():
-            raise DataError(f"the weight of row {row} is {float(given[row]):g}; weights must be finite and not negative")
+            raise DataError(
+                f"the weight of row {row} is {float(given[row]):g}; weights must be finite and not negative"
+            )
         if not given.any():
             raise DataError("all weights are zero")
         return replace(self, weights=given / given.max()).subset(given.nonzero()[:, 0])
 
-    def batch(self, base: State, positions: Tensor | None = None, generator: torch.Generator | None = None) -> tuple[State, Masks]:
+    def batch(
+        self, base: State, positions: Tensor | None = None, generator: torch.Generator | None = None
+    ) -> tuple[State, Masks]:
         """Those rows as a state, and where their cells are missing. With a generator, probabilities are drawn."""
         rows = self.index if positions is None else self.index[positions]
         values, masks = {}, {}
@@ -71,7 +75,11 @@ class Dataset:
             if (column.scale, column.shift) != (1, 0):
                 value = value * column.scale + column.shift
             if layer.unit in ("binary", "spin"):
-                value = (ops.uniform(value, generator) < value).to(value.dtype) if column.fractional and generator else value
+                value = (
+                    (ops.uniform(value, generator) < value).to(value.dtype)
+                    if column.fractional and generator
+                    else value
+                )
                 value = 2 * value - 1 if layer.unit == "spin" else value
             values[name] = value.long() if layer.categorical else value
         return base.with_rows(values, len(rows)), masks
@@ -84,19 +92,27 @@ class Dataset:
 
 def _as_tensor(value: Any, layer: Layer) -> Tensor:
     if isinstance(value, Tensor):
-        return (value.to_dense() if value.layout != torch.strided else value).to(torch.uint8 if value.dtype == torch.bool else value.dtype)
+        return (value.to_dense() if value.layout != torch.strided else value).to(
+            torch.uint8 if value.dtype == torch.bool else value.dtype
+        )
     try:
         array = np.asarray(value)
         if array.dtype.kind in "US" and layer.labels:
             return _from_labels(array.astype(str), layer)
         if array.dtype.kind in "cmM":
             raise TypeError
-        if array.dtype.kind not in "biuf" or (array.dtype.kind == "u" and array.itemsize > 1) or not array.dtype.isnative:
+        if (
+            array.dtype.kind not in "biuf"
+            or (array.dtype.kind == "u" and array.itemsize > 1)
+            or not array.dtype.isnative
+        ):
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         if isinstance(error, DataError):
             raise
-        raise DataError(f"the data for layer '{layer.name}' is not an array of numbers with rows of one length") from None
+        raise DataError(
+            f"the data for layer '{layer.name}' is not an array of numbers with rows of one length"
+        ) from None
     with warnings.catch_warnings():
         # Memory-mapped files are read-only, and nothing here writes to data.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -132,7 +148,9 @@ def _as_rows(value: Tensor, layer: Layer, single: bool) -> Tensor:
         fix = "if the examples are its columns, transpose it"
     else:
         fix = "change the data or the layer's shape"
-    needs = f"[rows, {', '.join(map(str, layer.shape))}]" + (f" or [rows, {layer.size}]" if len(layer.shape) > 1 else "")
+    needs = f"[rows, {', '.join(map(str, layer.shape))}]" + (
+        f" or [rows, {layer.size}]" if len(layer.shape) > 1 else ""
+    )
     raise DataError(f"layer '{layer.name}' needs data of shape {needs}, not {show(value.shape)}; {fix}")
 
 
@@ -170,7 +188,9 @@ def bind(data: Any, base: State, *, single: bool = False, inputs: bool = True) -
     counts = {name: len(column.cells) for name, column in columns.items()}
     rows = max(counts.values(), default=1)
     if any(count != rows and not (single and count == 1) for count in counts.values()):
-        raise DataError(f"the layers have different numbers of rows: {', '.join(f'{n} has {c}' for n, c in counts.items())}")
+        raise DataError(
+            f"the layers have different numbers of rows: {', '.join(f'{n} has {c}' for n, c in counts.items())}"
+        )
     for layer in spec.layers.values():
         if layer.total is not None:
             _check_total(layer, columns, spec, rows)
@@ -199,4 +219,6 @@ def _check_total(layer: Layer, columns: dict[str, Column], spec: Spec, rows: int
         wrong = (sums > total) | ((sums < total) & ~own.cells.isnan().any(1) if own.has_missing else sums < total)
         for row in wrong.nonzero()[:1, 0].tolist():
             fix = "for rows of any length, declare input n: real and write multinomial(n)"
-            raise DataError(f"layer '{layer.name}', row {row}: the counts sum to {sums[row]:g}, not {total[row]:g}; {fix}")
+            raise DataError(
+                f"layer '{layer.name}', row {row}: the counts sum to {sums[row]:g}, not {total[row]:g}; {fix}"
+            )

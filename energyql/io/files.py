@@ -11,7 +11,9 @@ from energyql.errors import EnergyQLError
 PathLike = str | os.PathLike[str]
 
 
-def write_atomically(path: PathLike, write: Callable[[BinaryIO], object], error: type[EnergyQLError] = EnergyQLError) -> None:
+def write_atomically(
+    path: PathLike, write: Callable[[BinaryIO], object], error: type[EnergyQLError] = EnergyQLError
+) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:

@@ -94,7 +94,7 @@ def checked(cells: Tensor, layer: Layer, dtype: torch.dtype) -> Column:
     states = two_state and found.whole and found.low >= least and found.high <= 1 and not found.has_zero
     low, high = (least, most) if states or not layer.range else layer.range
     largest = torch.finfo(dtype).max
-    whole = layer.states is not None and not two_state or layer.unit in ("poisson", "multinomial")
+    whole = (layer.states is not None and not two_state) or layer.unit in ("poisson", "multinomial")
     spins = layer.unit == "spin" and not layer.range and not states
     if found.low < max(low, -largest) or found.high > min(high, largest) or (whole and not found.whole) or spins:
         values = f"{low:g} to {high:g}, its range" if layer.range else words
@@ -107,8 +107,18 @@ def checked(cells: Tensor, layer: Layer, dtype: torch.dtype) -> Column:
                 raise DataError(f"{cell} is {chunk[row, unit]:g}, but the layer takes {values}; {_fix(layer, found)}")
     if found.has_missing and layer.role == "input":
         row = int(_missing(cells, layer).any(1).nonzero()[0])
-        raise DataError(f"layer '{layer.name}', row {row}: an input cannot be missing; make the layer visible to model it")
+        raise DataError(
+            f"layer '{layer.name}', row {row}: an input cannot be missing; make the layer visible to model it"
+        )
     start, end = (0, 1) if two_state else layer.bounds or (0, 0)
     scale = (end - start) / (high - low) if end > start else 1.0
     shift = start - low * scale if end > start else 0.0
-    return Column(layer, cells, scale, shift, two_state and not states, found.has_missing, min(max(0, low), high) if not two_state else low)
+    return Column(
+        layer,
+        cells,
+        scale,
+        shift,
+        two_state and not states,
+        found.has_missing,
+        min(max(0, low), high) if not two_state else low,
+    )

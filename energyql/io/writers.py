@@ -51,7 +51,11 @@ def _grid(values: np.ndarray, layer: Layer) -> np.ndarray:
     columns = math.ceil(math.sqrt(len(tiles)))
     tiles = np.pad(tiles, ((0, -len(tiles) % columns), (0, 0), (0, 0), (0, 0)), constant_values=96)
     _, channels, height, width = tiles.shape
-    grid = tiles.reshape(-1, columns, channels, height, width).transpose(0, 3, 1, 4, 2).reshape(-1, columns * width, channels)
+    grid = (
+        tiles.reshape(-1, columns, channels, height, width)
+        .transpose(0, 3, 1, 4, 2)
+        .reshape(-1, columns * width, channels)
+    )
     return grid if channels == 3 else grid[..., 0]
 
 

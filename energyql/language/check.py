@@ -101,7 +101,9 @@ class _Checker:
             try:
                 value = expr.const(np.array(self.overrides[name], dtype=np.float64))
             except (ValueError, TypeError, ShapeError):
-                raise Mistake(name, f"the value given for '{name}' is not a finite number or an array of them") from None
+                raise Mistake(
+                    name, f"the value given for '{name}' is not a finite number or an array of them"
+                ) from None
             if not value.size:
                 raise Mistake(name, f"the value given for '{name}' is empty")
             self.spec.consts[str(name)] = value.data
@@ -255,7 +257,6 @@ class _Checker:
         _, named = split_arguments(options, tuple(SETTINGS), "train")
         if not named:
             raise Mistake(node, "name a setting, as in train with method=cd")
-        self.spec.train_place = self.statement.start
         for key, value in named.items():
             if key in self.spec.train:
                 raise Mistake(value, f"'{key}' is given twice")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from lark import Token, Tree
+from lark import Token
 
 from energyql.errors import suggest
 from energyql.language import expr, limits
@@ -190,7 +190,7 @@ class Scope:
             raise ShapeError(f"cannot index shape {expr.show(value.shape)}: {error}") from None
 
     def _subscript(self, node: Node | Token) -> Any:
-        if not isinstance(node, Tree):
+        if not isinstance(node, Node):
             return ...
         if node.data == "slice":
             return slice(*(part and self.integer(part, "a slice's bound") for part in node.children))

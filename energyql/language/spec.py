@@ -190,7 +190,6 @@ class Spec:
     penalties: list[Penalty] = field(default_factory=list)
     kernels: dict[str, tuple[str, Place]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
-    train_place: Place = Place(1, 1)
 
     def named(self, *roles: str) -> tuple[str, ...]:
         return tuple(name for name, layer in self.layers.items() if layer.role in roles)
@@ -201,7 +200,11 @@ class Spec:
 
     def same_model(self, other: "Spec") -> bool:
         consts = self.consts.keys() == other.consts.keys()
-        return self.source == other.source and consts and all(np.array_equal(v, other.consts[k]) for k, v in self.consts.items())
+        return (
+            self.source == other.source
+            and consts
+            and all(np.array_equal(v, other.consts[k]) for k, v in self.consts.items())
+        )
 
     def error(self, *mistakes: tuple[Place, str]) -> CompileError:
         return CompileError((Diagnostic(*place, message) for place, message in mistakes), self.source, self.filename)

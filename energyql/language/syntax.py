@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from lark import Lark, Token, Tree
 from lark.exceptions import UnexpectedCharacters, UnexpectedInput, UnexpectedToken
@@ -14,7 +14,12 @@ from energyql.language import limits
 from energyql.language.sources import GRAMMAR
 from energyql.language.spec import Place
 
-Node = Tree[Any]
+
+class Node(Tree[Any]):
+    """A syntax tree. Its rule fixes which children are trees, tokens or None."""
+
+    children: list[Any]
+
 
 KEYWORDS = ("const", "visible", "hidden", "input", "couple", "param", "let", "energy", "penalty", "sample", "train")
 _TEXT_OR_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|#.*""")
@@ -42,7 +47,7 @@ class Mistake(Exception):
     """An error at a node of the statement being checked."""
 
     def __init__(self, where: Node | Token | Place, message: str) -> None:
-        if isinstance(where, Tree):
+        if isinstance(where, Node):
             where = Place(getattr(where.meta, "line", 1), getattr(where.meta, "column", 1))
         self.place = Place(where.line or 1, where.column or 1)
         self.message = message
@@ -76,7 +81,7 @@ class Statement:
 @functools.cache
 def _parser() -> Lark:
     # Lark's own cache stays off: it unpickles a file from the shared temporary folder.
-    return Lark(GRAMMAR.read_text(encoding="utf-8"), parser="lalr", propagate_positions=True)
+    return Lark(GRAMMAR.read_text(encoding="utf-8"), parser="lalr", propagate_positions=True, tree_class=Node)
 
 
 def statements(source: str) -> Iterator[Statement]:
@@ -98,12 +103,12 @@ def statements(source: str) -> Iterator[Statement]:
 
 def parse(statement: Statement) -> Node:
     try:
-        tree = _parser().parse(statement.source)
+        tree = cast(Node, _parser().parse(statement.source))
     except UnexpectedInput as error:
         raise _explain(error, statement.source) from None
     level = [tree]
     for _ in range(limits.NESTING):
-        level = [child for parent in level for child in parent.children if isinstance(child, Tree)]
+        level = [child for parent in level for child in parent.children if isinstance(child, Node)]
         if not level:
             return tree
     raise Mistake(level[0], f"this expression nests deeper than the limit of {limits.NESTING}; split it up")

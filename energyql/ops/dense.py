@@ -279,7 +279,7 @@ def sweep(network: Network, tilt: Tilt, cells: Any, betas: Any, falls: Any, step
 
     `falls`, unless empty, is [steps, chains] and gains each sweep's fall in E - E_reference.
     """
-    count = min(len(cells), threads.pieces(len(cells) * steps * (network.features + len(network.net.weights) / 100)))
+    count = min(len(cells), threads.pieces(len(cells) * steps * network.row_work))
     work = network.work(count * min(TILE, -(-len(cells) // count)))
     with threads.pool(count) as shared:
         _sweep(network.net, work, tilt, cells, betas, falls, steps, key, count, shared)

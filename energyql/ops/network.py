@@ -67,7 +67,8 @@ class Network:
             self.cells += units
         self.edges = list(edges)
         self._offsets: dict[tuple[int, bool], int] = {}
-        links, size, self._seen = [], 0, 0
+        links: list[tuple[int, ...]] = []
+        size = self._seen = 0
         for a, b, matrix in edges:
             if a == b:
                 layers[a]["lateral"] = len(links)
@@ -78,6 +79,8 @@ class Network:
                 links.append((source, target, self._offsets[matrix, mirrored], self._seen))
                 self._seen += int(layers[source]["padded"])
         self.net = Net(layers, np.array(links, _LINK), zeros(size))
+        # About how many vector operations one sweep of one chain takes.
+        self.row_work = self.features + size / 100
 
     def offset(self, matrix: int, mirrored: bool = False) -> int:
         return self._offsets.get((matrix, mirrored), -1)
@@ -116,8 +119,8 @@ class Network:
 
     def work(self, rows: int) -> Work:
         widest = int(self.net.layers["padded"].max())
-        floats = (zeros(rows, size) for size in (self.features, self.features, self._seen))
+        x, field, seen = (zeros(rows, size) for size in (self.features, self.features, self._seen))
         changed, delta = np.empty((rows, widest + LANES), np.int32), np.empty((rows, widest + LANES), np.float32)
         # Counts are a cache line apart, as neighbouring rows may belong to different threads.
         count = np.zeros((rows, 8), np.int64)
-        return Work(*floats, changed, delta, count, zeros(rows, widest), zeros(rows, 2 * widest))
+        return Work(x, field, seen, changed, delta, count, zeros(rows, widest), zeros(rows, 2 * widest))

@@ -27,7 +27,7 @@ def kernel(function: Kernel) -> Kernel:
     return compiled
 
 
-class _LanesType(types.Type):
+class _LanesType(types.Type):  # type: ignore[misc]
     pass
 
 
@@ -191,7 +191,7 @@ def transpose(builder: Any, source: Any, start: Any, stride: Any, target: Any, t
         builder.store(value, row(target, to, target_stride, number), align=1)
 
 
-class _Arithmetic(AbstractTemplate):
+class _Arithmetic(AbstractTemplate):  # type: ignore[misc]
     def generic(self, args: Any, _: Any) -> Any:
         return Lanes(*args) if Lanes in args else None
 

@@ -75,10 +75,18 @@ def _two_state_chains(graph: Graph, sites: Sites, first: int, last: int, beta: A
     """Sites first:last of one colour, in sixteen chains. Fields come first, so that the draws run without a branch."""
     state, starts, neighbours, weights = sites.state, graph.starts[first:], graph.neighbours, graph.weights
     count, fields, uniforms, fall = len(graph.starts) - 1, scratch[0], scratch[3], splat(0.0)
-    one_bias, one_reference, one_mask = len(sites.bias) == count, len(sites.reference) == count, len(sites.free) == count
+    one_bias, one_reference, one_mask = (
+        len(sites.bias) == count,
+        len(sites.reference) == count,
+        len(sites.free) == count,
+    )
     one = np.uint64(graph.stride)
     for i in range(last - first):
-        field, edge, end = _across_chains(sites.bias, first + i, one_bias), starts[np.uint64(i)], starts[np.uint64(i + 1)]
+        field, edge, end = (
+            _across_chains(sites.bias, first + i, one_bias),
+            starts[np.uint64(i)],
+            starts[np.uint64(i + 1)],
+        )
         while edge != end:
             field = fma(load(state, neighbours[edge] * LANES), weights[edge], field)
             # This is 1. Hiding that stops LLVM from unrolling a loop that runs only a few times.
@@ -105,10 +113,15 @@ def _categorical_chains(graph: Graph, sites: Sites, first: int, last: int, beta:
         for k in range(width):
             field = _across_chains(sites.bias, site * width + k, one_bias)
             for edge in range(begin, end):
-                field = if_equal(load(state, graph.neighbours[edge] * LANES), float(k), field + graph.weights[edge], field)
+                field = if_equal(
+                    load(state, graph.neighbours[edge] * LANES), float(k), field + graph.weights[edge], field
+                )
             store(scratch[0], k * LANES, field)
             store(scratch[1], k * LANES, _across_chains(sites.reference, site * width + k, one_reference))
-        free, uniform = _across_chains(sites.free, site, len(sites.free) == count), load(scratch[3], (site - first) * LANES)
+        free, uniform = (
+            _across_chains(sites.free, site, len(sites.free) == count),
+            load(scratch[3], (site - first) * LANES),
+        )
         new, change = _choose(graph, scratch, load(state, site * LANES), free, beta, uniform)
         store(state, site * LANES, new)
         fall = fall + change
@@ -145,9 +158,13 @@ def _sweep_sites(graph: Graph, sites: Sites, first: int, last: int, beta: Any, s
 
 
 @kernel
-def _sweep_group(graph: Graph, all_sites: Sites, betas: Any, falls: Any, steps: int, key: int, group: int, scratch: Any) -> None:
+def _sweep_group(
+    graph: Graph, all_sites: Sites, betas: Any, falls: Any, steps: int, key: int, group: int, scratch: Any
+) -> None:
     bias, reference, free = all_sites.bias, all_sites.reference, all_sites.free
-    sites = Sites(all_sites.state[group], bias[group % len(bias)], reference[group % len(reference)], free[group % len(free)])
+    sites = Sites(
+        all_sites.state[group], bias[group % len(bias)], reference[group % len(reference)], free[group % len(free)]
+    )
     lanes = betas.shape[2]
     for step in range(steps):
         given = betas[step % len(betas), group % betas.shape[1]]
@@ -172,7 +189,9 @@ def _sweep_group(graph: Graph, all_sites: Sites, betas: Any, falls: Any, steps: 
 
 
 @threads.entry
-def _sweep(graph: Graph, sites: Sites, betas: Any, falls: Any, steps: int, key: int, scratch: Any, shared: bool) -> None:
+def _sweep(
+    graph: Graph, sites: Sites, betas: Any, falls: Any, steps: int, key: int, scratch: Any, shared: bool
+) -> None:
     count, groups = len(scratch), len(sites.state)
     if shared:
         for piece in prange(count):
@@ -194,7 +213,7 @@ def _grouped(table: Any, lanes: int, dtype: Any, spare: int = 0) -> Any:
 
 
 def sweep(graph: Graph, sites: Sites, betas: Any, falls: Any, steps: int, key: int) -> Any:
-    """The states after that many sweeps. Each array of `sites` is [chains or 1, ...]; the rest is as in `dense.sweep`."""
+    """The states after that many sweeps. Arrays of `sites` are [chains or 1, ...]; the rest is as in `dense.sweep`."""
     chains, size = sites.state.shape
     lanes = LANES if chains >= FEWEST_IN_LANES else 1
     state = _grouped(sites.state, lanes, np.int8, LANES)

@@ -34,6 +34,8 @@ def not_multilinear(layout: Layout) -> Term | None:
 def is_belief_network(layout: Layout) -> bool:
     """Whether the free layers are hidden, joined by couplings alone, and reach the data through directed ones."""
     terms = [term for name in layout.free for term in layout.touching[name]]
-    simple = all(isinstance(term, Normaliser) or (isinstance(term, Coupling) and len(term.layers) == 2) for term in terms)
+    simple = all(
+        isinstance(term, Normaliser) or (isinstance(term, Coupling) and len(term.layers) == 2) for term in terms
+    )
     hidden = all(layout.spec.layers[name].role == "hidden" for name in layout.free)
     return simple and hidden and any(isinstance(term, Normaliser) for term in terms)

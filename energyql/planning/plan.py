@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from energyql.language.expr import Expr
 from energyql.language.spec import Coupling
 from energyql.planning import pretraining
 from energyql.planning.depth import is_belief_network, not_multilinear
@@ -41,17 +42,30 @@ class Stage:
     def to_dict(self) -> dict[str, Any]:
         scales = {name: float(scale) for name, scale in self.shallow.scales.items()} if self.shallow else {}
         found = {"method": self.method, "layers": list(self.layers), "reason": self.reason}
-        return found | {"pretraining": bool(self.shallow), "posterior": self.positive, "scaling": scales, "share": self.share}
+        return found | {
+            "pretraining": bool(self.shallow),
+            "posterior": self.positive,
+            "scaling": scales,
+            "share": self.share,
+        }
 
 
 def default_optimizer(structure: Structure, predicting: bool) -> str:
-    """Centred SGD suits the likelihood under dense weights between bounded units; anything else has scales that Adam evens out."""
+    """Centred SGD suits dense weights between bounded units. Anything else has scales that Adam evens out."""
     plain = all(
         isinstance(term, Bias)
-        or (isinstance(term, Coupling) and term.kind == "dense" and term.plain and len(term.layers) == 2 and pretraining.weight_name(term))
+        or (
+            isinstance(term, Coupling)
+            and term.kind == "dense"
+            and term.plain
+            and len(term.layers) == 2
+            and pretraining.weight_name(term)
+        )
         for term in structure.terms
     )
-    return "sgd" if plain and not predicting and all(layer.switch for layer in structure.spec.layers.values()) else "adam"
+    return (
+        "sgd" if plain and not predicting and all(layer.switch for layer in structure.spec.layers.values()) else "adam"
+    )
 
 
 def positive_phase(structure: Structure, asked: str | None) -> tuple[str, str]:
@@ -68,9 +82,15 @@ def positive_phase(structure: Structure, asked: str | None) -> tuple[str, str]:
         why = "mean field alone would shrink the weights between them"
         return "refined", f"{names} start at mean field's upward pass and get {REFINING} Gibbs sweeps, as {why}"
     if elimination and elimination.log_states <= LISTED_IN_TRAINING:
-        return "exact", f"{names} can be summed out given the data, by listing the states of {', '.join(elimination.enumerated)}"
+        return (
+            "exact",
+            f"{names} can be summed out given the data, by listing the states of {', '.join(elimination.enumerated)}",
+        )
     if is_belief_network(layout):
-        return "up_down", f"{names} reach the data through directed couplings, so up-down training learns an upward pass"
+        return (
+            "up_down",
+            f"{names} reach the data through directed couplings, so up-down training learns an upward pass",
+        )
     blocker = not_multilinear(layout)
     why = f"{blocker} is not linear in each unit" if blocker else "they are coupled"
     return "sampled", f"{names} cannot be summed out ({why}), so each row keeps a chain on its posterior"
@@ -81,7 +101,9 @@ def _pretraining_stage(shallow: Shallow, kind: str, share: float) -> Stage:
     reason = f"pretrain {upper} on {lower} as a shallow model"
     scaled = [f"the input to {name} is scaled by {scale}" for name, scale in shallow.scales.items() if scale != 1]
     if scaled:
-        reason += f"; {' and '.join(scaled)}, as the deep model has more neighbours there and would count evidence twice"
+        reason += (
+            f"; {' and '.join(scaled)}, as the deep model has more neighbours there and would count evidence twice"
+        )
     elif kind == "dbn":
         reason += "; a better prior for a layer raises the bound on the likelihood"
     method = "cd" if any(len(copies) > 1 for copies in shallow.replicas.values()) else "pcd"
@@ -101,7 +123,9 @@ def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
         reason = f"maximum likelihood with {chains}: {why}"
     if predict := settings.get("predict"):
         reason += f"; the loss is mainly -log p({', '.join(predict)} | the rest)"
-    frozen = {*settings.get("freeze", ()), *(name for name, param in spec.params.items() if not param.learn)}
+    # Pretraining would replace weights that the user fixed or chose.
+    chosen = {name for name, param in spec.params.items() if not param.learn or isinstance(param.init, Expr)}
+    frozen = chosen.union(settings.get("freeze", ()))
     shallows = []
     if kind and "none" not in asked and (asked or method not in ("exact", "pseudolikelihood")):
         corrected = "dbm" in asked or (kind == "dbm" and "greedy" not in asked)
@@ -110,7 +134,9 @@ def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
             shallows = []
     before = 0.0 if not shallows else 1.0 if "only" in asked else 0.85 if kind == "dbn" else 0.1
     sizes = [sum(map(products, shallow.spec.terms)) ** 0.5 for shallow in shallows]
-    found = [_pretraining_stage(s, kind or "", before * size / sum(sizes)) for s, size in zip(shallows, sizes, strict=True)]
+    found = [
+        _pretraining_stage(s, kind or "", before * size / sum(sizes)) for s, size in zip(shallows, sizes, strict=True)
+    ]
     return found if "only" in asked and found else [*found, Stage(method, spec.modelled, reason, positive, 1 - before)]
 
 
@@ -120,7 +146,11 @@ class Plan:
         spec = structure.spec
         layout = structure.layout(spec.modelled)
         self.blocks = layout.blocks + [
-            Block((name,), "ancestral", f"{name} is drawn exactly from its parents, {', '.join(sorted(structure.parents[name]))}")
+            Block(
+                (name,),
+                "ancestral",
+                f"{name} is drawn exactly from its parents, {', '.join(sorted(structure.parents[name]))}",
+            )
             for name in layout.barren
         ]
         # Overrides must also hold when everything is tempered, or a directed child is observed.
@@ -133,7 +163,8 @@ class Plan:
         if elimination and not elimination.enumerated:
             self.partition = "exact, in closed form"
         elif elimination and elimination.log_states <= 20:
-            self.partition = f"exact where affordable, over 2^{elimination.log_states:.3g} states of {', '.join(elimination.enumerated)}"
+            listed = ", ".join(elimination.enumerated)
+            self.partition = f"exact where affordable, over 2^{elimination.log_states:.3g} states of {listed}"
         else:
             self.partition = "estimated by forward and reverse annealing, as no small set of layers can be listed"
 
@@ -153,7 +184,10 @@ class Plan:
         def section(title: str, items: list[tuple[tuple[str, ...], str, str]]) -> list[str]:
             lines = [title] if items else []
             for number, (layers, what, reason) in enumerate(items, start=1):
-                lines += [f"  {number}. {', '.join(layers)}: {what}", textwrap.indent(textwrap.fill(reason, 95), " " * 5)]
+                lines += [
+                    f"  {number}. {', '.join(layers)}: {what}",
+                    textwrap.indent(textwrap.fill(reason, 95), " " * 5),
+                ]
             return lines
 
         changed = [block for block in self.posterior if all(block.reason != other.reason for other in self.blocks)]

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from energyql.language import expr
 from energyql.language.expr import Expr
-from energyql.language.spec import Coupling, Spec
+from energyql.language.spec import Coupling, Param, Spec
 from energyql.planning.depth import depths
 from energyql.planning.layout import Structure
 from energyql.planning.terms import Normaliser
@@ -47,7 +47,9 @@ def deep_kind(structure: Structure) -> str | None:
     rest = [term for term in structure.terms if not isinstance(term, Coupling | Normaliser)]
     if rest or spec.named("input") or None in names or len(set(names)) < len(names):
         return None
-    if not any(term.layers <= hidden for term in terms) or any(len(t.layers) == 1 or not t.layers & hidden for t in terms):
+    if not any(term.layers <= hidden for term in terms) or any(
+        len(t.layers) == 1 or not t.layers & hidden for t in terms
+    ):
         return None
     connected = len(depths(terms, spec.named("visible")[:1], spec.modelled)) == len(spec.modelled)
     if not connected or len({term.layers for term in terms}) != len(spec.modelled) - 1:
@@ -92,6 +94,11 @@ def _neighbours(couplings: list[Coupling], name: str) -> int:
     return len({term.layers for term in couplings if name in term.layers})
 
 
+def _plain_start(param: Param) -> Param:
+    """A stage lacks the deep model's other parameters, so it cannot start from an expression in them."""
+    return replace(param, init=None) if isinstance(param.init, Expr) and param.init.params else param
+
+
 def _renamed(x: Expr, name: str) -> Expr:
     """An end, on a replica of its layer."""
     if x.op in ("feature", "value"):
@@ -110,12 +117,12 @@ def _shallow(spec: Spec, couplings: list[Coupling], upper: set[str], scales: dic
         for copy in copies:
             stage.layers[copy] = replace(spec.layers[name], name=copy, role="hidden" if name in upper else "visible")
             own = [param for param in spec.params.values() if param.layer == name]
-            renamed = [replace(param, name=copy + param.name[len(name) :], layer=copy, init=None) for param in own]
+            renamed = [replace(_plain_start(param), name=copy + param.name[len(name) :], layer=copy) for param in own]
             stage.params |= {param.name: param for param in renamed}
     weights = {}
     for term in couplings:
         used = term.weight.params | term.a.params | term.b.params
-        stage.params |= {name: replace(spec.params[name], init=None) for name in spec.params if name in used}
+        stage.params |= {name: _plain_start(param) for name, param in spec.params.items() if name in used}
         a, b = term.ends
         weights[weight_name(term) or ""] = float(common / (scales[a] * scales[b]))
         for first, second in itertools.product(replicas[a], replicas[b]):

@@ -54,6 +54,8 @@ def refuse_improper(structure: Structure) -> None:
     for term, unit in _count_couplings(structure):
         if unit in ("gaussian", "drelu") and not (term.weight.op == "const" and not term.weight.data.any()):
             advice = "use binomial counts, or a directed coupling"
-            mistakes.append((term.place, f"Z is infinite: any weight between poisson and {unit} units diverges; {advice}"))
+            mistakes.append(
+                (term.place, f"Z is infinite: any weight between poisson and {unit} units diverges; {advice}")
+            )
     if mistakes:
         raise spec.error(*mistakes)

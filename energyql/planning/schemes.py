@@ -55,7 +55,9 @@ def _coloured(layer: Layer, pairs: list[Array | None], term: Term) -> Scheme:
     colours = graph.colour(layer.size, np.concatenate(listed))
     if colours.max() + 1 == layer.size > 3:
         return _coloured(layer, [None], term)
-    reason = f"{term} joins the units of {layer.name} sparsely, so they are drawn exactly in {colours.max() + 1} colours"
+    reason = (
+        f"{term} joins the units of {layer.name} sparsely, so they are drawn exactly in {colours.max() + 1} colours"
+    )
     return Scheme("gibbs", reason, "colours", colours)
 
 
@@ -81,9 +83,15 @@ def _continuous(layer: Layer, bent: list[Term]) -> Scheme:
     for term in bent:
         if term_degree(term, [layer.name]) > 2 or not layer.kind.quadratic:
             return Scheme("hmc", f"{term} is more than quadratic in {layer.name}, or outside its unit's family")
-        if layer.bounds and not isinstance(term, Coupling) and not (isinstance(term, Formula) and _sign(term.summand) > 0):
+        if (
+            layer.bounds
+            and not isinstance(term, Coupling)
+            and not (isinstance(term, Formula) and _sign(term.summand) > 0)
+        ):
             return Scheme("hmc", f"{layer.name} is bounded, and {term} is not known to be convex in it")
-    pairs = [graph.pairs_joined(t.summand, layer) if isinstance(t, Formula) else getattr(t, "pairs", None) for t in bent]
+    pairs = [
+        graph.pairs_joined(t.summand, layer) if isinstance(t, Formula) else getattr(t, "pairs", None) for t in bent
+    ]
     joining = [term for term, found in zip(bent, pairs, strict=True) if found is None or len(found)]
     largest = LARGEST_JOINT if any(found is None for found in pairs) else _SMALL_JOINT
     if joining and layer.normal and layer.size <= largest:

@@ -11,7 +11,7 @@ from torch import Tensor
 from energyql.energy.state import State
 from energyql.energy.target import Target
 from energyql.errors import InfinitePartitionError
-from energyql.sampling.modes import Mixture, Survey, joined, log_mass, own_reference, scattered, started_from
+from energyql.sampling.modes import Survey, joined, log_mass, own_reference, scattered, started_from
 from energyql.sampling.sweep import Sweep, draw_factorised
 
 Starts = Sequence[Mapping[str, Tensor]]
@@ -44,7 +44,9 @@ class Annealed:
 
     def resampled(self, count: int, generator: torch.Generator, weighed: bool = True) -> State:
         """That many states a row, drawn by weight or evenly."""
-        return self.ends.select(_by_weight(self.forward if weighed else torch.zeros_like(self.forward), count, generator))
+        return self.ends.select(
+            _by_weight(self.forward if weighed else torch.zeros_like(self.forward), count, generator)
+        )
 
 
 def _by_weight(log_weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -110,8 +112,8 @@ class Annealer:
         """[chains, components]: modes may overlap, so each state's mass is shared among the components."""
         return self.mixture.log_densities(self.target, state).log_softmax(1) + math.log(len(self.mixture))
 
-    def once(self, steps: int, adapt: bool) -> Annealed:
-        """Anneal up and down in about that many steps. With `adapt`, learn a better schedule and mixture for next time."""
+    def once(self, steps: int) -> Annealed:
+        """Anneal up and down in about that many steps, and learn a better schedule and mixture for next time."""
         each = max(1, steps // _SEGMENTS)
         betas = np.interp(np.linspace(0, _SEGMENTS, each * _SEGMENTS + 1), np.arange(_SEGMENTS + 1), self.knots)
         everyone = torch.arange(self.blank.rows, device=self.blank.like.device)
@@ -140,8 +142,7 @@ class Annealer:
             back = torch.multinomial(credits.softmax(1), 1, generator=self.generator)[:, 0]
             target, credit = self.mixture.assigned(self.target, back), credits[everyone, back]
         reverse = self._log_weights(target, start, self._run(target, start, betas[::-1])[1], betas[::-1]) + credit
-        if adapt:
-            self._learn(gaps, forward.reshape(-1), first_alone, ends, component)
+        self._learn(gaps, forward.reshape(-1), first_alone, ends, component)
         return Annealed(forward, reverse.view(self.rows, self.chains), ends)
 
     def _prune(self, forward: Tensor, first_alone: Tensor, ends: State, component: Tensor, noise: Tensor) -> Tensor:
@@ -157,15 +158,25 @@ class Annealer:
         loyal = (self._credit(ends).argmax(1) == component)[matters[component]].float().mean()
         # Where chains cross between the modes, narrow references only hold them back.
         crossing = not self.diffuse and loyal < 0.7
-        self.mixture, self.diffuse = self.broad if crossing else self.mixture.select(matters), self.diffuse or bool(crossing)
+        self.mixture, self.diffuse = (
+            self.broad if crossing else self.mixture.select(matters),
+            self.diffuse or bool(crossing),
+        )
         return matters[component]
 
     def _learn(self, gaps: Tensor, forward: Tensor, first_alone: Tensor, ends: State, component: Tensor) -> None:
         means = gaps.unflatten(0, (_SEGMENTS, -1)).mean(1)
-        groups = means.new_zeros(_SEGMENTS, len(self.mixture)).index_add_(1, component, means) / torch.bincount(component)
+        groups = means.new_zeros(_SEGMENTS, len(self.mixture)).index_add_(1, component, means) / torch.bincount(
+            component
+        )
         scatter = (means - groups[:, component]).square()
         if self.rows == 1 and len(self.mixture) > 1:
-            scatter = scatter[:, self._prune(forward, first_alone, ends, component, forward.new_tensor(np.diff(self.knots)) @ scatter.sqrt())]
+            scatter = scatter[
+                :,
+                self._prune(
+                    forward, first_alone, ends, component, forward.new_tensor(np.diff(self.knots)) @ scatter.sqrt()
+                ),
+            ]
         # Steps go where chains disagree for longest, which is where the weights gain their variance.
         length = scatter.mean(1).sqrt().nan_to_num(0, 0).cpu().numpy() * np.diff(self.knots)
         distance = np.concatenate([[0], np.cumsum(length + (0.5 * length.sum() + 1e-12) * np.diff(self.knots))])
@@ -175,11 +186,11 @@ class Annealer:
         """Lengthen the anneal until the interval is that narrow, or about that much work is spent."""
         left, steps = microseconds / self.sweep.cost(self.target, self.blank.rows) / 2, _FIRST_STEPS
         steps = int(min(steps, max(_SEGMENTS, left / 3)))
-        self.once(steps, adapt=True)
+        self.once(steps)
         left -= steps
         while True:
             steps = int(max(_SEGMENTS, 4 * steps if 12 * steps < left else left))
-            result = self.once(steps, adapt=True)
+            result = self.once(steps)
             left -= steps
             if left < 2 * steps or sum(interval(*result.estimates())[1:]) < width:
                 return result

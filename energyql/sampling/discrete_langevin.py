@@ -35,7 +35,9 @@ class DiscreteLangevin(Kernel):
     def init(self, target: Target, state: State) -> Aux:
         layer = state.unit(self.layers[0]).layer
         if layer.unit in state.energy.plugins:
-            raise EnergyQLError(f"no built-in kernel knows the values of the unit '{layer.unit}'; supply one as a plugin")
+            raise EnergyQLError(
+                f"no built-in kernel knows the values of the unit '{layer.unit}'; supply one as a plugin"
+            )
         return {"log_step": state.like.new_full((), -math.log(layer.size) / 2), "adapted": state.like.new_zeros(())}
 
     def _linearised(self, target: Target, state: State) -> tuple[Tensor, Tensor]:
@@ -100,7 +102,9 @@ class DiscreteLangevin(Kernel):
         new = old.scatter_add(1, source, -one).scatter_add(1, cell, one)
         after, field = self._linearised(target, state.replace({name: new.view_as(state[name])}))
         backward = field.flatten(1).masked_fill(~free, -1e30).log_softmax(1)
-        odds = (new.gather(1, cell) / old.gather(1, source)).log() + backward.gather(1, source) - forward.gather(1, cell)
+        odds = (
+            (new.gather(1, cell) / old.gather(1, source)).log() + backward.gather(1, source) - forward.gather(1, cell)
+        )
         kept, _ = metropolis(before - after + odds[:, 0], new, old, generator)
         return state.replace({name: kept.view_as(state[name])})
 

@@ -63,7 +63,8 @@ def final_states(
         inner, held = conditioned(state.with_rows({n: state[n] for n in given} | children, count), target.masks)
         held = initialised(inner, held, init, generator)
         init = dict(Sweep(inner, held, generator).run(inner, held, _SWEEPS_A_LEVEL)) | dict(init)
-    state, sweeps = initialised(target, state, init, generator), {}
+    state = initialised(target, state, init, generator)
+    sweeps: dict[bool, Sweep] = {}
     for temperature, inputs in levels:
         level, state = replace(target, temperature=temperature), state.replace(inputs)
         sweep = sweeps[level.greedy] = sweeps.get(level.greedy) or Sweep(level, state, generator)

@@ -20,7 +20,7 @@ def digits(numbers: Tensor, base: int, count: int) -> Tensor:
 
 
 def potentials(target: Target, state: State, name: str, candidates: Tensor) -> Tensor:
-    """[rows, choices]: the potential with the layer at each of [rows or 1, choices, shape], infinite if a held cell moves."""
+    """[rows, choices]: the potential at each of [rows or 1, choices, shape], infinite if a held cell moves."""
     parts = []
     for chunk in candidates.split(max(1, _MOST_ROWS // state.rows), 1):
         count = chunk.shape[1]

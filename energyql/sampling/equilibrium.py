@@ -1,5 +1,6 @@
 """Running chains until they have mixed, and turning to annealing or tempering where they will not."""
 
+import math
 import warnings
 from dataclasses import replace
 
@@ -39,7 +40,7 @@ def memory(earliest: Tensor, earlier: Tensor, later: Tensor) -> float:
     directions = torch.linalg.eigh(lasting @ lasting.T)[1][:, -3:].T @ lasting
     pairs = [(second @ direction, third @ direction) for direction in directions] + [(second, third)]
     found = [(a * b).sum() / (a.norm() * b.norm() + 1e-30) for a, b in pairs]
-    return float(max(found)) - 1.5 * (len(first) - len(earliest)) ** -0.5
+    return float(max(found)) - 1.5 / math.sqrt(len(first) - len(earliest))
 
 
 def mixing_sweeps(target: Target, state: State, sweep: Sweep, starts: Starts = ()) -> tuple[int, bool]:
@@ -54,7 +55,8 @@ def mixing_sweeps(target: Target, state: State, sweep: Sweep, starts: Starts = (
         probes = joined([probes.select(half), started_from(tried.select(half), probes.select(half), starts, sweep)])
         tried = tried.select(torch.zeros(probes.rows, dtype=torch.long))
     most = min(_MOST_SWEEPS, max(4 * _FEWEST_SWEEPS, _PROBING / sweep.cost(tried, probes.rows)))
-    snapshots, gaps, done = [], [], 0
+    snapshots: list[Tensor] = []
+    gaps, done = [], 0
     while done < most:
         steps = max(done, _FEWEST_SWEEPS // 4)
         probes, done = sweep.run(tried, probes, steps), done + steps
@@ -94,7 +96,11 @@ def equilibrated(
     if width > 0.5 or effective < annealer.chains / 5:
         warn_unmixed(f"they remember their starts after {steps} sweeps, and annealing leaves log Z open by {width:.2g}")
         # Weights that uneven would pick the same few states, so start from where training's chains were.
-        start = started_from(many, blank, starts, sweep) if starts and state.rows == 1 else result.resampled(count, generator, False)
+        start = (
+            started_from(many, blank, starts, sweep)
+            if starts and state.rows == 1
+            else result.resampled(count, generator, False)
+        )
         return sweep.run(many, start, min(2 * steps, affordable))
     # These sweeps only part chains that were drawn from one annealed state.
     return sweep.run(many, result.resampled(count, generator), min(steps, max(_FEWEST_SWEEPS, affordable // 10)))

@@ -30,7 +30,9 @@ class Hamiltonian(Kernel):
     def init(self, target: Target, state: State) -> Aux:
         unit = state.unit(self.layers[0])
         if not isinstance(unit, Continuous):
-            raise EnergyQLError(f"no built-in kernel knows the values of the unit '{unit.layer.unit}'; supply one as a plugin")
+            raise EnergyQLError(
+                f"no built-in kernel knows the values of the unit '{unit.layer.unit}'; supply one as a plugin"
+            )
         low, high = unit.layer.bounds or (0, 1)
         scale = state.like.new_full((1, *unit.layer.shape), high - low)
         return {"log_step": state.like.new_full((), -2.0), "adapted": state.like.new_zeros(()), "scale": scale}
@@ -51,7 +53,9 @@ class Hamiltonian(Kernel):
             end = self._descend(target, state, before, gradient * scale**2, unit)
             return state.replace({name: torch.where(end == start, state[name], unit.value(end))})
         # Jitter breaks the resonance of a fixed trajectory length, and lets some steps through narrow places.
-        step = scale * align(aux["log_step"].exp() * (0.2 + 1.3 * ops.uniform(before.to(start.dtype), generator)), start)
+        step = scale * align(
+            aux["log_step"].exp() * (0.2 + 1.3 * ops.uniform(before.to(start.dtype), generator)), start
+        )
         momentum = torch.randn(start.shape, generator=generator, dtype=start.dtype, device=start.device)
         kinetic, position, after, first_gradient = row_sum(momentum.square().double()) / 2, start, before, gradient
         for _ in range(self.leaps):
@@ -65,7 +69,7 @@ class Hamiltonian(Kernel):
         if target.adapt:
             adapt_step(aux, chance, self.wanted, 1.0)
             if state.rows >= 8:
-                # For a Gaussian, sqrt(spread of x / spread of the gradient) is its scale, even before the chains settle.
+                # For a Gaussian, sqrt(spread of x / spread of the gradient) is its scale, settled or not.
                 seen = (start.std(0, keepdim=True) / first_gradient.std(0, keepdim=True)).sqrt()
                 seen = torch.where(seen.isfinite() & (seen > 0), seen, aux["scale"]).minimum(3 * start.std(0) + 1e-30)
                 aux["scale"] = aux["scale"] ** 0.9 * seen.maximum(aux["scale"] / 10) ** 0.1

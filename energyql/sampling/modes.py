@@ -84,7 +84,9 @@ def started_from(target: Target, state: State, starts: Sequence[Mapping[str, Ten
     parts = []
     for rows, start in zip(torch.arange(state.rows).tensor_split(len(starts)), starts, strict=True):
         own, part = target.select(rows), state.select(rows)
-        picked = torch.randperm(max(len(rows), len(next(iter(start.values())))), generator=sweep.generator, device=state.like.device)
+        picked = torch.randperm(
+            max(len(rows), len(next(iter(start.values())))), generator=sweep.generator, device=state.like.device
+        )
         values = {name: value[picked[: len(rows)] % len(value)] for name, value in start.items()}
         parts.append(initialised(own, part, values, sweep.generator))
     return joined(parts)
@@ -105,7 +107,9 @@ def initialised(target: Target, state: State, values: Mapping[str, Tensor], gene
 
 def imputed(state: State, masks: Mapping[str, Tensor], generator: torch.Generator) -> State:
     """Data with its missing cells drawn from the layers' own energies, so that chains can start there."""
-    draws = {name: Conditional(state, name, state.unit(name).start(), mask).draw(generator) for name, mask in masks.items()}
+    draws = {
+        name: Conditional(state, name, state.unit(name).start(), mask).draw(generator) for name, mask in masks.items()
+    }
     return state.replace(draws)
 
 
@@ -175,4 +179,6 @@ class Survey:
             return self.of_groups(groups), False
         fit = self.of_groups([everyone[:typical]]).log_densities(self.target, self.state)[:, 0]
         strays = everyone[fit < fit[:typical].min() - 2 * fit[:typical].std()]
-        return self.of_groups([everyone[:typical], *(self.clusters(strays)[:_MOST_STRAYS] if len(strays) else [])]), True
+        return self.of_groups(
+            [everyone[:typical], *(self.clusters(strays)[:_MOST_STRAYS] if len(strays) else [])]
+        ), True

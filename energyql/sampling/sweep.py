@@ -78,8 +78,8 @@ def _passes(kernel: Kernel, target: Target) -> float:
     """About how many times a kernel's step evaluates the model."""
     scheme, layer = target.layout.scheme(kernel.layers[0]), target.layout.spec.layers[kernel.layers[0]]
     if isinstance(kernel, Gibbs | TunedGibbs):
-        in_turn = scheme.colours is not None and isinstance(kernel, Gibbs)
-        return len(kernel.layers) * (1 if layer.switch else 3) * (int(np.max(scheme.colours)) + 1 if in_turn else 1)
+        colours = int(scheme.colours.max()) + 1 if scheme.colours is not None and isinstance(kernel, Gibbs) else 1
+        return len(kernel.layers) * (1 if layer.switch else 3) * colours
     if isinstance(kernel, Enumeration):
         return 3 + float(2 ** log_states(layer)) / 4
     return 4 * (1 + getattr(kernel, "leaps", 2))

@@ -36,7 +36,9 @@ def temper(
     fit[:chains] = 0
     rungs = mixture.assigned(target, ops.draw_softmax(fit, generator)).at(beta)
     fresh = draw_factorised(rungs, state, generator)
-    state = state.replace({name: torch.cat([fresh[name][:chains], state[name][chains:]]) for name in target.layout.free})
+    state = state.replace(
+        {name: torch.cat([fresh[name][:chains], state[name][chains:]]) for name in target.layout.free}
+    )
     state = sweep.run(rungs, state, steps)
     gap = (rungs.gap(state) - log_mass(rungs, state)).view(len(betas), chains)
     origin = torch.arange(state.rows, device=gap.device).view_as(gap)

@@ -32,11 +32,13 @@ def to_cells(state: State, names: Sequence[str], dtype: torch.dtype = torch.floa
 
 def from_cells(cells: Tensor, names: Sequence[str], state: State) -> dict[str, Tensor]:
     parts = cells.split([state.energy.spec.layers[name].size for name in names], 1)
-    return {name: part.to(state[name].dtype).reshape(state[name].shape) for name, part in zip(names, parts, strict=True)}
+    return {
+        name: part.to(state[name].dtype).reshape(state[name].shape) for name, part in zip(names, parts, strict=True)
+    }
 
 
 class TunedGibbs(Kernel):
-    """Couplings among its layers are followed in compiled code. Every other term gives a field that a run keeps fixed."""
+    """Couplings among its layers are followed in compiled code. Any other term is a field that a run keeps fixed."""
 
     def __init__(self, layers: tuple[str, ...], inner: list[Coupling]) -> None:
         super().__init__(layers)
@@ -100,10 +102,11 @@ class SparseGibbs(TunedGibbs):
     def __init__(self, layers: tuple[str, ...], inner: list[Coupling], layout: Layout) -> None:
         super().__init__(layers, inner)
         self.layer = layout.spec.layers[layers[0]]
-        first, colours = {}, []
+        first: dict[str, int] = {}
+        colours: list[Any] = []
         for name in layers:
             own = layout.scheme(name).colours
-            first[name] = sum(map(len, colours))
+            first[name] = sum(len(earlier) for earlier in colours)
             own = np.zeros(layout.spec.layers[name].size, np.int64) if own is None else own
             colours.append(own + (colours[-1].max() + 1 if colours else 0))
         colour = np.concatenate(colours)
@@ -128,9 +131,15 @@ class SparseGibbs(TunedGibbs):
         from energyql.ops import sparse
 
         def weights() -> Any:
-            return torch.cat([evaluate(term.weight, state)[0] for term in self.inner]).mul(target.coldness).numpy()[self.edges]
+            return (
+                torch.cat([evaluate(term.weight, state)[0] for term in self.inner])
+                .mul(target.coldness)
+                .numpy()[self.edges]
+            )
 
-        graph = sparse.Graph(*self.table, state.remember(self, [target.temperature], weights), self.layer.width, low_value(self.layer))
+        graph = sparse.Graph(
+            *self.table, state.remember(self, [target.temperature], weights), self.layer.width, low_value(self.layer)
+        )
         tables = map(self._in_order, ([to_cells(state, self.layers, torch.int8)], *self._tables(target, state)))
         cells = sparse.sweep(graph, sparse.Sites(*tables), betas.numpy(), falls, steps, ops.new_key(generator))
         return state.replace(from_cells(torch.from_numpy(cells.take(self.rank, 1)), self.layers, state))

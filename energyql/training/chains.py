@@ -51,7 +51,9 @@ def advanced(task: Task, key: str, target: Target, state: State, steps: int) -> 
 def at_data(task: Task, target: Target, blank: State) -> State:
     """Chains started at random rows of the data."""
     rows = torch.randint(len(task.data), (blank.rows,), generator=task.generator, device=task.like.device).cpu()
-    return initialised(target, blank, imputed(*task.data.batch(blank, rows, task.generator), task.generator), task.generator)
+    return initialised(
+        target, blank, imputed(*task.data.batch(blank, rows, task.generator), task.generator), task.generator
+    )
 
 
 def recalled(task: Task, key: str, rows: int) -> tuple[Target, State]:
@@ -75,7 +77,9 @@ def persistent(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:
     return target, state
 
 
-def per_row(task: Task, key: str, rows: Tensor, target: Target, state: State, start: Mapping[str, Tensor], steps: int) -> State:
+def per_row(
+    task: Task, key: str, rows: Tensor, target: Target, state: State, start: Mapping[str, Tensor], steps: int
+) -> State:
     """Advance each row's own chain. A row that is new starts at `start`, and gets more sweeps."""
     spec, key = task.energy.spec, f"rows/{key}"
     if f"{key}/seen" not in task.store or len(task.store[f"{key}/seen"]) != len(task.data):
@@ -87,7 +91,9 @@ def per_row(task: Task, key: str, rows: Tensor, target: Target, state: State, st
     for name, value in _kept(target, state).items():
         if f"{key}/of/{name}" not in task.store:
             small = spec.layers[name].switch and spec.layers[name].width < 128
-            task.store[f"{key}/of/{name}"] = value.new_zeros(len(task.data), *value.shape[1:], dtype=torch.int8 if small else None)
+            task.store[f"{key}/of/{name}"] = value.new_zeros(
+                len(task.data), *value.shape[1:], dtype=torch.int8 if small else None
+            )
         known = seen.view(-1, *[1] * (value.dim() - 1)) & target.masks.get(name, True)
         state = state.replace({name: torch.where(known, task.store[f"{key}/of/{name}"][rows].to(value.dtype), value)})
     state = advanced(task, key[5:], target, state, steps if everyone else 2 * steps)
@@ -101,7 +107,10 @@ def per_row(task: Task, key: str, rows: Tensor, target: Target, state: State, st
 
 def _surveyed(task: Task, target: Target, top: State, sweep: Sweep) -> Mixture:
     """References for the modes that the data and the chains lie in, and for those that scouts find."""
-    data, scouts = at_data(task, target, top), scattered(target, top, task.generator).select(torch.arange(top.rows // 4))
+    data, scouts = (
+        at_data(task, target, top),
+        scattered(target, top, task.generator).select(torch.arange(top.rows // 4)),
+    )
     everyone = sweep.run(target, joined([data, top, scouts]), 8)
     return Survey(target, everyone, sweep, 2).mixture(2 * top.rows)[0]
 
@@ -139,7 +148,9 @@ def trajectory_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, 
         _freeze(task, target, reservoir)
     frozen, state = under("frozen/params", task.store), recalled(task, "chains", task.chains)[1]
     picked = torch.randperm(_RESERVOIR, generator=task.generator, device=task.like.device)[: task.chains]
-    state, chance = tempering.exchange(target, state, frozen, reservoir.select(picked[torch.arange(task.chains) % len(picked)]), task.generator)
+    state, chance = tempering.exchange(
+        target, state, frozen, reservoir.select(picked[torch.arange(task.chains) % len(picked)]), task.generator
+    )
     state = advanced(task, "chains", target, state, knobs.steps)
     rate = task.store["frozen/rate"] = task.store["frozen/rate"].lerp(chance.mean().to(task.like.dtype), 0.3)
     # A few states can gain weight fast while swaps still look healthy, so the whole reservoir is weighed now and then.

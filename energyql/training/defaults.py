@@ -43,8 +43,3 @@ def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
         # Each frozen copy inherits the errors of the last, so the trajectory should be short.
         lr /= 4
     return Knobs(stage.method, lr, 1 if stage.method == "cd" and stage.shallow else 3)
-
-
-def sweeps_for(updates: float, steps: int) -> int:
-    """Sweeps an update for a cycle that has time for that many updates of `steps` sweeps: longer runs repay more."""
-    return round(min(25, (updates * (steps + 4) / 2000) ** (1 / 3)))

@@ -26,7 +26,10 @@ def _moments(base: State, data: Dataset, name: str) -> Moments:
         # Sums about a point near the mean keep the variance of a column that lies far from zero.
         origin = (weight * value).sum(0) / weight.sum(0).clamp(min=1e-300) if origin is None else origin
         value = value - origin
-        sums[:, 0] += torch.stack([weight.sum(0).expand_as(origin), (weight * value).sum(0), (weight * value * value).sum(0)])
+        sums[:, 0] += torch.stack(
+            [weight.sum(0).expand_as(origin), (weight * value).sum(0), (weight * value * value).sum(0)]
+        )
+    assert origin is not None
     count, shift = sums[0], sums[1] / sums[0].clamp(min=1e-300)
     mean, variance = origin + shift, (sums[2] / count.clamp(min=1e-300) - shift.square()).clamp(min=0)
     if layer.bias == "channel" and len(layer.shape) > 1:
@@ -40,13 +43,16 @@ def _moments(base: State, data: Dataset, name: str) -> Moments:
 @torch.no_grad()
 def from_marginals(base: State, data: Dataset, open_names: Collection[str]) -> dict[str, Tensor]:
     """Values for those of the named parameters that belong to a layer in the data."""
-    spec, values = base.energy.spec, {}
+    spec = base.energy.spec
+    values: dict[str, Tensor] = {}
     state = data.batch(base, torch.arange(1))[0]
     for layer in data.columns:
         names = {name[len(layer) + 1 :]: name for name in open_names if spec.params[name].layer == layer}
         if names:
             fitted = state.unit(layer).fitted(_moments(base, data, layer))
-            values |= {name: fitted[short].reshape(spec.params[name].shape) for short, name in names.items() if short in fitted}
+            values |= {
+                name: fitted[short].reshape(spec.params[name].shape) for short, name in names.items() if short in fitted
+            }
     return values
 
 

@@ -34,29 +34,37 @@ def _some(data: Dataset, count: int) -> Dataset:
 
 
 @torch.no_grad()
-def score(task: Task, valid: Dataset | None, microseconds: float) -> Score:
+def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float) -> Score:
     base, spec = task.base(), task.energy.spec
     # The same draws every time, so that scores differ by the model and not by chance.
     generator = torch.Generator(task.like.device).manual_seed(0)
     starts = [found for found in (under("chains", task.store),) if found]
-    evaluator = Evaluator(generator, starts, under("recognition", task.store), microseconds / 2, 0.1, math.log2(microseconds * 50))
+    evaluator = Evaluator(
+        generator, starts, under("recognition", task.store), microseconds / 2, 0.1, math.log2(microseconds * 50)
+    )
     layout = task.energy.structure.layout(spec.modelled)
     costly = spec.named("input") or task.positive != "exact" or task.data.has_missing
     # The same rows every time too: fewer of them where each needs an estimate of its own.
     rows = max(200, min(_MOST_ROWS, int(2e9 / (200 * layout.size[0] + layout.size[1])))) if costly else _MOST_ROWS
-    parts = [_some(data, rows) for data in (task.data, valid) if data is not None]
+    parts = [_some(data, rows) for data in (train, valid) if data is not None]
     means, error, variance, generative, shared = [], 0.0, 0.0, task.generative if task.predict else 1.0, None
     for part, (state, masks) in zip(parts, [part.batch(base, None, generator) for part in parts], strict=True):
         share = replace(evaluator, microseconds=evaluator.microseconds / 2)
         found = [(1.0, share.log_marginal(state, masks, len(part), quick=True))]
         if task.predict:
-            found.append((generative - 1, share.log_marginal(*without(state, masks, task.predict), len(part), quick=True)))
+            found.append(
+                (generative - 1, share.log_marginal(*without(state, masks, task.predict), len(part), quick=True))
+            )
         if generative:
-            inputs = state.with_rows({name: state[name] for name in spec.named("input")}, state.rows if spec.named("input") else 1)
+            inputs = state.with_rows(
+                {name: state[name] for name in spec.named("input")}, state.rows if spec.named("input") else 1
+            )
             if inputs or shared is None:
-                shared = replace(share if inputs else evaluator, starts=[*starts, dict(imputed(state, masks, generator))]).log_partition(inputs)
+                shared = replace(
+                    share if inputs else evaluator, starts=[*starts, dict(imputed(state, masks, generator))]
+                ).log_partition(inputs)
             found.append((-generative, shared))
-        values = sum(factor * estimate.rows for factor, estimate in found)
+        values = torch.stack([factor * estimate.rows.expand(len(part)) for factor, estimate in found]).sum(0)
         means.append(float((values if part.weights is None else values * part.weights.to(task.like.device)).mean()))
         variance += float(values.var(correction=0)) / len(part)
         error = max(error, sum(abs(factor) * (estimate.high - estimate.low) / 4 for factor, estimate in found))
@@ -83,13 +91,15 @@ def is_better(now: Score, best: Score | None) -> bool:
 
 
 @torch.no_grad()
-def evidence_decay(task: Task, gap: float) -> float:
+def evidence_decay(task: Task, now: Score, offset: float) -> float:
     """An l2 penalty from how much better training rows score than held-out ones.
 
     That gap times the rows counts the parameters in effective use (Akaike), and MacKay's evidence rule sets the
     penalty to that count over twice the squared weights. Held-out scores peak at about 1.5 times that.
     """
     size = sum(float(task.params[name].square().sum()) for name in task.learning if task.decayed(name))
+    # With the offset taken out, the rows' own difficulty leaves less than half of the gap's error.
+    gap = now.train - now.valid - offset - 0.4 * now.chance
     return 0.75 * max(0.0, gap) / size if size else 0.0
 
 

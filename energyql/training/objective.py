@@ -15,6 +15,7 @@ from energyql.errors import InfinitePartitionError
 from energyql.evaluation import exact, variational
 from energyql.io.checkpoint import under
 from energyql.language.spec import Penalty
+from energyql.planning.layout import Elimination
 from energyql.planning.plan import LISTED_IN_TRAINING, REFINING
 from energyql.sampling.modes import imputed, initialised
 from energyql.sampling.sweep import draw_children, draw_factorised
@@ -24,6 +25,8 @@ from energyql.training.pseudolikelihood import log_pseudolikelihood
 from energyql.training.task import Knobs, Task
 from energyql.training.wake_sleep import sleep
 
+# log2 of the work that an exact gradient may take for each update.
+EXACT_WORK = 28
 # The least curvature, relative to the units' own, that training leaves a Gaussian part.
 _MARGIN = 1e-3
 
@@ -46,7 +49,7 @@ def _with_summed(live: State, target: Target, state: State, wanted: Collection[s
     return Phase(target.potential(state, summed), state.probe(means))
 
 
-def _exactly(target: Target, state: State, plan: exact.Elimination, wanted: Collection[str]) -> Phase:
+def _exactly(target: Target, state: State, plan: Elimination, wanted: Collection[str]) -> Phase:
     log_sum, means = exact.summed_out(target, state, plan, wanted)
     return Phase(-log_sum.to(state.like.dtype), state.probe(means))
 
@@ -64,10 +67,13 @@ class Objective:
         self.on_chains = [penalty for penalty in self.spec.penalties if penalty.on_chains]
         self.wanted = {*self.optimiser.centred_layers, *(n for p in self.spec.penalties for n in p.summand.layers)}
 
-    def _posterior(self, live: State, data: State, masks: Mapping[str, Tensor], key: str, rows: Tensor, steps: int) -> Phase:
+    def _posterior(
+        self, live: State, data: State, masks: Mapping[str, Tensor], key: str, rows: Tensor, knobs: Knobs
+    ) -> Phase:
         task, (target, state) = self.task, conditioned(data, masks)
         plan = target.layout.elimination({name: int(mask.flatten(1).sum(1).max()) for name, mask in masks.items()})
-        if plan and plan.log_states <= LISTED_IN_TRAINING and (task.positive == "exact" or not plan.enumerated):
+        small = plan and plan.log_states <= (LISTED_IN_TRAINING if task.positive == "exact" else 0)
+        if plan and (small or (knobs.method == "exact" and exact.affordable(target, data.rows, EXACT_WORK))):
             return _exactly(target, _tracked(live, state), plan, self.wanted)
         complete = not masks and all(name in data for name in self.spec.named("visible"))
         # Means can stand in for units only where the own energy is linear in them.
@@ -83,7 +89,7 @@ class Objective:
                 start = replace(target, reference=variational.mean_field(target, state, 0)[1])
                 state = chains.advanced(task, key, target, draw_factorised(start, state, task.generator), REFINING)
             else:
-                state = chains.per_row(task, key, rows, target, state, {}, steps)
+                state = chains.per_row(task, key, rows, target, state, {}, knobs.steps)
         return _with_summed(live, target, state, self.wanted)
 
     def _model(self, live: State, data: State, knobs: Knobs, rows: Tensor, update: int) -> Phase:
@@ -97,7 +103,9 @@ class Objective:
             return _exactly(target, _tracked(live, state), plan, wanted)
         with torch.no_grad():
             if knobs.method == "cd":
-                state = chains.advanced(task, "chains", target, initialised(target, state, data, task.generator), knobs.steps)
+                state = chains.advanced(
+                    task, "chains", target, initialised(target, state, data, task.generator), knobs.steps
+                )
             elif inputs:
                 state = chains.per_row(task, "model", rows, target, state, data, knobs.steps)
             else:
@@ -105,19 +113,21 @@ class Objective:
             state = draw_children(target, state, task.generator) if task.positive == "up_down" or wanted else state
         return _with_summed(live, target, state, wanted)
 
-    def gradient(self, knobs: Knobs, rows: Tensor, update: int) -> tuple[dict[str, Tensor], dict[str, Tensor], State | None]:
+    def gradient(
+        self, knobs: Knobs, rows: Tensor, update: int
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor], State | None]:
         """The direction that lowers the loss on those rows, their mean features, and the model's chains."""
         task = self.task
         with torch.no_grad():
             data, masks = task.data.batch(task.base(), rows, task.generator)
-        weights = task.like.new_ones(len(rows)) if task.data.weights is None else task.data.weights[rows].to(task.like)
+        weights = task.batch_weights(rows)
         live, model = task.base(), None
-        joint = self._posterior(live, data, masks, "posterior", rows, knobs.steps)
+        joint = self._posterior(live, data, masks, "posterior", rows, knobs)
         loss = joint.free_energy + _penalty(self.spec.penalties, joint.state)
         generative = task.generative if task.predict else 1.0
         if task.predict:
             rest, missing = without(data, masks, task.predict)
-            loss = loss - (1 - generative) * self._posterior(live, rest, missing, "unlabelled", rows, knobs.steps).free_energy
+            loss = loss - (1 - generative) * self._posterior(live, rest, missing, "unlabelled", rows, knobs).free_energy
         if knobs.method == "pseudolikelihood":
             loss = loss - generative * (joint.free_energy + log_pseudolikelihood(_tracked(live, data), task.generator))
         elif generative:
@@ -129,17 +139,25 @@ class Objective:
             loss = loss + (negative if paired else negative.mean())
         learning = [task.params[name] for name in task.learning]
         gain = -(loss * weights).sum() / weights.sum()
-        gradients = torch.autograd.grad(gain, learning, materialize_grads=True) if gain.requires_grad else map(torch.zeros_like, learning)
+        gradients = (
+            torch.autograd.grad(gain, learning, materialize_grads=True)
+            if gain.requires_grad
+            else map(torch.zeros_like, learning)
+        )
         with torch.no_grad():
             features = {name: joint.state.feature(name) for name in self.optimiser.centred_layers}
             means = {name: (align(weights, x) * x).sum(0) / weights.sum() for name, x in features.items()}
         # Autograd may hand one tensor to several parameters, or a view, and the optimiser writes to them.
-        ascent = {n: g.clone(memory_format=torch.contiguous_format) for n, g in zip(task.learning, gradients, strict=True)}
+        ascent = {
+            n: g.clone(memory_format=torch.contiguous_format) for n, g in zip(task.learning, gradients, strict=True)
+        }
         return ascent, means, model and model.state
 
     def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
         task = self.task
-        for update, (rows, (rate, centre_rate)) in enumerate(zip(batches, effective_rates(task, first, rates), strict=True), first):
+        for update, (rows, (rate, centre_rate)) in enumerate(
+            zip(batches, effective_rates(task, first, rates), strict=True), first
+        ):
             with torch.enable_grad():
                 ascent, means, dream = self.gradient(knobs, rows, update)
                 if task.positive == "up_down" and dream is not None:

@@ -40,7 +40,8 @@ def plain_matrix(term: object) -> Matrix | None:
 
 def unit_biases(task: Task) -> dict[str, str]:
     """For each layer whose features each have a learned bias, that parameter, be it the layer's own or hand-written."""
-    spec, found = task.energy.spec, {}
+    spec = task.energy.spec
+    found: dict[str, str] = {}
     for term in task.energy.structure.terms:
         if isinstance(term, Bias):
             field = term.field.args[0] if term.field.op == "reshape" else term.field
@@ -56,7 +57,10 @@ def effective_rates(task: Task, first: int, rates: list[float]) -> list[tuple[fl
     """For updates first, first + 1, ...: the learning rate with Adam's bias correction, and the centres' rate."""
     counts = range(first + 1, first + 1 + len(rates))
     if task.optimizer == "adam":
-        rates = [r * math.sqrt(1 - SECOND_MOMENTUM**t) / (1 - MOMENTUM["adam"] ** t) for r, t in zip(rates, counts, strict=True)]
+        rates = [
+            r * math.sqrt(1 - SECOND_MOMENTUM**t) / (1 - MOMENTUM["adam"] ** t)
+            for r, t in zip(rates, counts, strict=True)
+        ]
     return [(rate, max(CENTRE_RATE, 1 / count)) for rate, count in zip(rates, counts, strict=True)]
 
 
@@ -78,23 +82,27 @@ class Optimiser:
                     found[name] = scale.reshape(*base.params[name].shape, -1)[..., 0]
         return found
 
-    def _moment(self, key: str, like: Tensor) -> Tensor:
-        if key not in self.task.store:
-            self.task.store[key] = torch.zeros_like(like)
-        return self.task.store[key]
-
     def direction(self, name: str, gradient: Tensor) -> Tensor:
-        first = self._moment(f"first/{name}", gradient)
+        first = self.task.stored(f"first/{name}", gradient)
         if self.task.optimizer == "sgd":
             return torch.add(gradient, first, alpha=MOMENTUM["sgd"], out=first)
-        second = self._moment(f"second/{name}", gradient).mul_(SECOND_MOMENTUM).addcmul_(gradient, gradient, value=1 - SECOND_MOMENTUM)
+        second = (
+            self.task.stored(f"second/{name}", gradient)
+            .mul_(SECOND_MOMENTUM)
+            .addcmul_(gradient, gradient, value=1 - SECOND_MOMENTUM)
+        )
         return first.lerp_(gradient, 1 - MOMENTUM["adam"]) / second.sqrt().add_(EPSILON)
 
     @torch.no_grad()
-    def step(self, ascent: dict[str, Tensor], means: Mapping[str, Tensor], rate: float, centre_rate: float, decay: float) -> None:
+    def step(
+        self, ascent: dict[str, Tensor], means: Mapping[str, Tensor], rate: float, centre_rate: float, decay: float
+    ) -> None:
         """Go up the gradient of the likelihood, which this may overwrite. `means` are the batch's mean features."""
         task = self.task
-        centre = {n: self._moment(f"centre/{n}", means[n]).lerp_(means[n], centre_rate).view(-1) for n in self.centred_layers}
+        centre = {
+            n: self.task.stored(f"centre/{n}", means[n]).lerp_(means[n], centre_rate).view(-1)
+            for n in self.centred_layers
+        }
         for name, a, b in self.centred:
             gradient, share = ascent[name].view(len(centre[a]), -1), -0.5 if a == b else -1
             gradient.addr_(centre[a], ascent[self.biases[b]].view(-1), alpha=share)
@@ -110,7 +118,9 @@ class Optimiser:
             if param.l1:
                 gradient.add_(value.sign(), alpha=-param.l1)
             scale = scales.get(name)
-            steps[name] = self.direction(name, gradient) if scale is None else self.direction(name, gradient * scale) * scale
+            steps[name] = (
+                self.direction(name, gradient) if scale is None else self.direction(name, gradient * scale) * scale
+            )
             value.add_(steps[name], alpha=rate)
         for name, spread in self.spreads.items():
             limit = {"min": spread - _LOG_NARROWEST} if name.endswith("scale") else {"max": spread + 2 * _LOG_NARROWEST}

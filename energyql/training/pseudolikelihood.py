@@ -41,7 +41,9 @@ def _one_unit(state: State, name: str, generator: torch.Generator) -> Tensor:
         target, full = conditioned(state, masks)
         plan = target.layout.elimination({name: 1})
         if plan is None or layer.total is not None or plan.log_states > LISTED_IN_TRAINING + 5:
-            raise TrainingError(f"pseudolikelihood needs each unit's exact conditional, and '{name}' has none; use method=pcd")
+            raise TrainingError(
+                f"pseudolikelihood needs each unit's exact conditional, and '{name}' has none; use method=pcd"
+            )
         sums.append(exact.summed_out(target, full, plan)[0])
     return (sums[0] - sums[1]) * layer.size
 

@@ -1,5 +1,6 @@
 """What happens between chunks of updates: the progress bar, checkpoints and the user's callbacks."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,11 @@ _CHECKPOINT_SECONDS = 10
 
 class Reporter:
     def __init__(
-        self, run: Run, save: Callable[[], None] | None, callbacks: Sequence[Callable[[dict[str, Any]], Any]], progress: bool | None
+        self,
+        run: Run,
+        save: Callable[[], None] | None,
+        callbacks: Sequence[Callable[[dict[str, Any]], Any]],
+        progress: bool | None,
     ) -> None:
         from tqdm.auto import tqdm
 
@@ -20,17 +25,22 @@ class Reporter:
         self.shares = [stage.share for stage in run.stages]
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
         # With `progress` left open, the bar shows only on a terminal or in a notebook.
-        self.bar = tqdm(total=1.0, bar_format=layout, disable=None if progress is None else not progress, mininterval=0.5)
+        self.bar = tqdm(
+            total=1.0,
+            bar_format=layout,
+            disable=None if progress is None else not progress,
+            mininterval=0.2 if sys.stderr.isatty() else 5,
+        )
 
     def __call__(self) -> bool:
-        loop, stage = self.run.loop, self.run.details["stage"]
+        loop, stage = self.run.loop, self.run.progress.stage
         assert loop
-        epoch = loop.at.update * loop.task.batch_size // len(loop.whole)
+        epoch = int(loop.epoch)
         if not self.bar.disable:
-            score = f", {'held-out' if loop.valid else 'training'} score {loop.at.best.valid:.2f}" if loop.at.best else ""
+            score = f", best score {loop.at.best.valid:.2f}" if loop.at.best else ""
             self.bar.set_description_str(f"stage {stage + 1}/{len(self.shares)} {loop.at.knobs.method}", refresh=False)
             self.bar.set_postfix_str(f"epoch {epoch}{score}", refresh=False)
-            done = sum(self.shares[:stage]) + self.shares[stage] * (1 if loop.at.done else loop.fraction)
+            done = sum(self.shares[:stage]) + self.shares[stage] * loop.budget.fraction(loop.at)
             self.bar.update(min(1.0, done) - self.bar.n)
         if self.save and time.monotonic() - self.saved_at > _CHECKPOINT_SECONDS:
             self.saved_at = time.monotonic()

@@ -45,3 +45,21 @@ class Task:
 
     def decayed(self, name: str) -> bool:
         return self.energy.spec.params[name].layer is None
+
+    def stored(self, key: str, like: Tensor) -> Tensor:
+        """That entry of the store, which starts at zero."""
+        if key not in self.store:
+            self.store[key] = torch.zeros_like(like)
+        return self.store[key]
+
+    @property
+    def weighs_batches(self) -> bool:
+        """A batch that holds every row weighs them. Smaller ones draw rows by weight, which keeps steps even."""
+        return self.batch_size >= len(self.data)
+
+    def batch_weights(self, rows: Tensor) -> Tensor:
+        """They average 1 along the last axis."""
+        if self.data.weights is None or not self.weighs_batches:
+            return self.like.new_ones(rows.shape)
+        weights = self.data.weights[rows]
+        return (weights / weights.mean(-1, keepdim=True)).to(self.like)

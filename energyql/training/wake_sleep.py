@@ -21,9 +21,11 @@ def sleep(task: Task, optimiser: Optimiser, dream: State, rate: float) -> None:
         dream = base.with_rows(dict(dream), dream.rows)
     order = [name for name in upward_order(target.layout) if name not in target.layout.summed]
     couplings = [term for name in order for term in target.layout.touching[name] if isinstance(term, Coupling)]
-    weights = {name for term in couplings if term.layers.isdisjoint(target.layout.summed) for name in term.weight.params}
+    weights = {
+        name for term in couplings if term.layers.isdisjoint(target.layout.summed) for name in term.weight.params
+    }
     corrections = {
-        name: task.store.setdefault(f"recognition/{name}", torch.zeros_like(base.params[name])).detach().requires_grad_()
+        name: task.stored(f"recognition/{name}", base.params[name]).detach().requires_grad_()
         for name, param in spec.params.items()
         if param.layer in order or name in weights
     }

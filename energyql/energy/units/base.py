@@ -12,11 +12,11 @@ Natural = tuple[Tensor, ...]
 
 
 class Moments(NamedTuple):
-    """Of each feature, over `count` rows."""
+    """Of each feature, over that many rows."""
 
     mean: Tensor
     variance: Tensor
-    count: Tensor
+    rows: Tensor
 
 
 class Unit:
@@ -95,7 +95,7 @@ class Unit:
         return self.start()
 
     def natural_scales(self) -> dict[str, Tensor]:
-        """For parameters that have the data's units: how large a change counts as 1, so that raw data trains as it is."""
+        """For parameters in the data's units: how large a change counts as 1, so that raw data trains as it is."""
         return {}
 
     def fitted(self, moments: Moments) -> dict[str, Tensor]:

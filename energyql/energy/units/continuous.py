@@ -65,8 +65,11 @@ class Gaussian(Continuous):
         return {"mean": self.params["log_scale"].exp()}
 
     def fitted(self, moments: Moments) -> dict[str, Tensor]:
-        about_zero = Moments(0 * moments.mean, moments.variance + moments.mean**2, moments.count)
-        return {"mean": moments.mean, "log_scale": _spread(about_zero if self.layer.bias == "none" else moments).log() / 2}
+        about_zero = Moments(0 * moments.mean, moments.variance + moments.mean**2, moments.rows)
+        return {
+            "mean": moments.mean,
+            "log_scale": _spread(about_zero if self.layer.bias == "none" else moments).log() / 2,
+        }
 
 
 class Rectified(Gaussian):
@@ -113,7 +116,10 @@ class DoubleRelu(Continuous):
     def draw(self, natural: Natural, generator: torch.Generator) -> Tensor:
         above, below = self._sides(natural)
         sign = ops.draw_logistic((above - below) / 2, -1.0, generator)
-        linear, precision = torch.where(sign > 0, natural[0], -natural[2]), torch.where(sign > 0, natural[1], natural[3])
+        linear, precision = (
+            torch.where(sign > 0, natural[0], -natural[2]),
+            torch.where(sign > 0, natural[1], natural[3]),
+        )
         return sign * truncated.draw(ops.uniform(sign, generator), linear, precision, self.like.new_zeros(()))
 
     def mode(self, natural: Natural, value: Tensor) -> Tensor:
@@ -150,7 +156,7 @@ class Real(Continuous):
         return (low, high) if self.layer.bounds else (None, None)
 
     def _curved(self, natural: Natural) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """Where the precision matters across the interval, and arguments for a truncated normal that are safe elsewhere."""
+        """Where the precision matters on the interval, and a truncated normal's arguments, made safe elsewhere."""
         low, high = self.support()
         assert low is not None and high is not None
         curved = natural[1] * (high - low) ** 2 > 1e-6

@@ -51,7 +51,7 @@ class Binary(Discrete):
         return self.like.new_full((1, *self.layer.shape), self.low)
 
     def matching(self, moments: Moments) -> Natural:
-        return (_logit((moments.mean - self.low) / (1 - self.low), moments.count) / (1 - self.low),)
+        return (_logit((moments.mean - self.low) / (1 - self.low), moments.rows) / (1 - self.low),)
 
 
 class Spin(Binary):
@@ -91,7 +91,7 @@ class Categorical(Discrete):
         return self.like.new_zeros(1, *self.layer.shape, dtype=torch.long)
 
     def matching(self, moments: Moments) -> Natural:
-        logits = _smoothed(moments.mean, moments.count, self.layer.width).log()
+        logits = _smoothed(moments.mean, moments.rows, self.layer.width).log()
         return (logits - logits.mean(-1, keepdim=True),)
 
 
@@ -116,7 +116,7 @@ class Binomial(Discrete):
         return ((self.trials + 1) * natural[0].sigmoid()).floor().clamp(max=self.trials)
 
     def matching(self, moments: Moments) -> Natural:
-        return (_logit(moments.mean / self.trials, moments.count * self.trials),)
+        return (_logit(moments.mean / self.trials, moments.rows * self.trials),)
 
 
 class Poisson(Discrete):
@@ -138,7 +138,7 @@ class Poisson(Discrete):
         return natural[0].exp().floor()
 
     def matching(self, moments: Moments) -> Natural:
-        return (((moments.mean * moments.count + 0.5) / (moments.count + 1)).log(),)
+        return (((moments.mean * moments.rows + 0.5) / (moments.rows + 1)).log(),)
 
 
 class Multinomial(Poisson):

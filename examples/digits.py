@@ -1,0 +1,16 @@
+"""Train an RBM on scikit-learn's 8 x 8 digits, score it on held-out rows, and draw some."""
+
+import sys
+
+from sklearn.datasets import load_digits
+
+import energyql as eq
+
+seconds = float(sys.argv[1]) if len(sys.argv) > 1 else 8
+digits = load_digits().data
+model = eq.compile("digits", seed=0)
+print(model.plan, flush=True)
+model.fit(digits[:1500], seconds=seconds)
+print("held-out log-likelihood:", model.log_likelihood(digits[1500:], effort=seconds / 4))
+model.write_samples("out/digits.png", model.sample(100))
+print("samples: out/digits.png")
