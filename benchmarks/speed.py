@@ -194,7 +194,7 @@ def scale():
     training = (
         f"data = np.load({str(DATA / 'mnist.npz')!r})['x_train']\n"
         "before = peak(); eq.compile('rbm').fit(data, epochs=2)\n"
-        "print(f'default fit on MNIST: adds {peak() - before:.0f} MB; a float32 copy is {data.size * 4 / 2**20:.0f} MB')"
+        "print(f'fit on MNIST adds {peak() - before:.0f} MB; a float32 copy is {data.size * 4 / 2**20:.0f} MB')"
     )
     for code in (lattice.format(500), lattice.format(1000), training):
         subprocess.run([sys.executable, "-c", _MEASURED.format(code)], check=True)

@@ -70,7 +70,7 @@ def assert_distribution(drawn, states, probability, **options):
 
 
 def one_step_gradient(compiled, data, rate=1e-3, **options):
-    """The gradient of the mean log-likelihood that `fit` follows, read from one plain SGD step with centring undone."""
+    """The gradient of the mean log-likelihood that `fit` follows, read from one SGD step without centring or scaling."""
     before, original = parameters(compiled), optimiser.effective_rates
     compiled.set_params(before)
     settings = {
@@ -88,6 +88,7 @@ def one_step_gradient(compiled, data, rate=1e-3, **options):
     with pytest.MonkeyPatch.context() as patch:
         for module in ("objective", "fused"):
             patch.setattr(f"energyql.training.{module}.effective_rates", uncentred)
+        patch.setattr(optimiser.Optimiser, "_scales", lambda _: {})
         compiled.fit(data, **settings)
     after = parameters(compiled)
     compiled.set_params(before)

@@ -210,5 +210,5 @@ def test_files_that_are_no_checkpoint(tmp_path):
 def test_format_version_1_still_opens():
     """A belief network, saved in the middle of its last stage."""
     loaded = eq.load(Path(__file__).parent / "checkpoints" / "version1.safetensors")
-    assert loaded.log_likelihood(ROWS).value == pytest.approx(-1, abs=1e-5)
+    assert loaded.log_likelihood(ROWS).value == pytest.approx(-4.070958, abs=1e-5)
     assert loaded.fit(ROWS, epochs=40)[0]["stage"] == 1

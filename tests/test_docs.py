@@ -30,7 +30,7 @@ def figures(name, tmp_path, monkeypatch, capsys, *arguments):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-    return [float(figure) for figure in re.findall(r": (-\d+\.\d+)", capsys.readouterr().out)]
+    return [float(figure) for figure in re.findall(r": (-?\d+\.\d+)", capsys.readouterr().out)]
 
 
 @pytest.mark.filterwarnings("ignore::energyql.MixingWarning")

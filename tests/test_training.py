@@ -119,16 +119,29 @@ def test_fused_updates_follow_the_reference(text, optimizer, monkeypatch, with_t
     with_threads(2)
     source, ends, calls = model(text, seed=1), [], []
     randomise(source, 1.0, seed=1)
-    data = source.sample(40, steps=20)["v"]
+    data = source.sample(2000, steps=20)["v"]
     monkeypatch.setattr(fused.Fused, "advance", lambda *args, real=fused.Fused.advance: calls.append(real(*args)))
-    for path in ("tuned", "torch"):
+    for seed, path in enumerate(("tuned", "torch", "torch")):
         monkeypatch.setenv("ENERGYQL_BACKEND", path)
-        learner = model(text)
+        learner = model(text, seed)
         start = randomise(learner, 0.3, seed=2)
-        learner.fit(data, method="pcd", steps=3, epochs=4, chains=6000, lr=0.03, optimizer=optimizer, pretrain="none")
+        learner.fit(
+            data,
+            method="pcd",
+            steps=3,
+            epochs=4,
+            batch_size=2000,
+            chains=4000,
+            lr=0.03,
+            optimizer=optimizer,
+            pretrain="none",
+        )
         ends.append(np.concatenate([(value - start[name]).ravel() for name, value in parameters(learner).items()]))
     assert calls
-    assert np.linalg.norm(ends[0] - ends[1]) < (0.1 if optimizer == "sgd" else 0.25) * np.linalg.norm(ends[1])
+    # The tuned path is no further from the reference than the reference is from itself under another seed.
+    # Quantiles, as Adam turns the sign of one gradient near zero into a whole step.
+    apart, noise, moved = (np.quantile(np.abs(x), 0.8) for x in (ends[0] - ends[1], ends[2] - ends[1], ends[1]))
+    assert apart < 2 * noise < moved / 2
 
 
 def test_centring_makes_training_indifferent_to_flipped_data():
@@ -202,7 +215,7 @@ def test_defaults_reach_the_true_likelihood(backend):
     rbm = model(RBM)
     history = rbm.fit(rows)
     assert np.exp(log_p(V, p)) @ (log_p(V, p) - log_p(V, parameters(rbm))) < 0.02
-    assert history[-1]["valid"] is not None
+    assert history[0]["valid"] is not None
 
 
 def test_a_spin_glass_is_recovered():

@@ -30,15 +30,16 @@ def _largest_variance(task: Task) -> float:
 def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
     spec, terms = task.energy.spec, task.energy.structure.terms
     if task.optimizer == "adam":
-        lr = min(0.05, 0.15 / max((_fan_in(term, spec) for term in terms), default=1) ** 0.5)
+        lr = min(0.03, 0.15 / max((_fan_in(term, spec) for term in terms), default=1) ** 0.5)
     elif all(layer.switch for layer in spec.layers.values()):
         # A step in a weight moves the energy four times as far for each end that is a spin.
         spins = max((sum(spec.layers[name].unit == "spin" for name in term.layers) for term in terms), default=0)
         lr = 0.35 / max(1, _largest_variance(task)) ** 0.5 / 4**spins
     else:
         lr = 0.01
-    if pretrained and stage.positive == "up_down":
-        lr /= 20
+    if pretrained:
+        # Chains mix more slowly in a model that is already trained.
+        lr /= 20 if stage.positive == "up_down" else 2.5 if task.optimizer == "sgd" else 10
     elif stage.method == "ptt":
         # Each frozen copy inherits the errors of the last, so the trajectory should be short.
         lr /= 4

@@ -121,6 +121,9 @@ class Run:
     def _stage_params(self) -> dict[str, Tensor]:
         return prefixed("stage", under("stage", self.tensors))
 
+    def _pretrained(self, stage: Stage) -> bool:
+        return not stage.shallow and len(self.stages) > 1
+
     def _watch(self, stage: Stage, whole: Dataset, valid: Dataset | None, fixed: set[str]) -> Watch | None:
         settings = self.settings
         spelled_out = {"method", "steps", "epochs"} <= settings.keys() or stage.method == "pseudolikelihood"
@@ -134,7 +137,7 @@ class Run:
         spec = self.base.energy.spec
         if valid is None or spec.penalties or any(param.l1 or param.l2 for param in spec.params.values()):
             fixed = fixed | {"decay"}
-        return Watch(part, valid, fixed | {"method"} if stage.shallow else fixed)
+        return Watch(part, valid, fixed | {"method"} if stage.shallow else fixed, self._pretrained(stage))
 
     def _budget(self, stage: Stage, rows: int, batch: int) -> Budget:
         settings, seconds = self.settings, None
@@ -166,7 +169,7 @@ class Run:
         if self.progress.position:
             position = Position.from_dict(self.progress.position)
         else:
-            knobs = replace(default_knobs(task, stage, not stage.shallow and len(self.stages) > 1), **given)
+            knobs = replace(default_knobs(task, stage, self._pretrained(stage)), **given)
             position = Position(knobs, knobs, self.progress.seed or 0)
         budget, watch = self._budget(stage, len(data), task.batch_size), self._watch(stage, data, valid, set(given))
         return Loop(task, position, budget, watch, "lr" in given, under("best", self.tensors))

@@ -34,6 +34,8 @@ class Watch(NamedTuple):
     valid: Dataset | None
     # The knobs that must not change.
     fixed: Collection[str]
+    # Whether the starting point came from pretraining, and is worth keeping if nothing better follows.
+    pretrained: bool
 
 
 class Loop:
@@ -186,7 +188,7 @@ class Loop:
     def run(self, after_chunk: Callable[[], bool], per_epoch: bool) -> None:
         """`after_chunk` may stop the run by returning True. With `per_epoch`, chunks end where epochs do."""
         at, watch, size, rows = self.at, self.watch, self.task.batch_size, len(self.whole)
-        if watch and at.best is None and (not at.last or self.task.positive == "up_down"):
+        if watch and at.best is None and (not at.last or watch.pretrained):
             first = at.best = self._score(watch, 0)
             self.best, at.offset = self._good, max(-2 * first.chance, min(2 * first.chance, first.train - first.valid))
         while not at.done:
