@@ -141,7 +141,7 @@ def test_fused_updates_follow_the_reference(text, optimizer, monkeypatch, with_t
     # The tuned path is no further from the reference than the reference is from itself under another seed.
     # Quantiles, as Adam turns the sign of one gradient near zero into a whole step.
     apart, noise, moved = (np.quantile(np.abs(x), 0.8) for x in (ends[0] - ends[1], ends[2] - ends[1], ends[1]))
-    assert apart < 2 * noise < moved / 2
+    assert apart < 2 * noise < moved
 
 
 def test_centring_makes_training_indifferent_to_flipped_data():

@@ -37,9 +37,9 @@ def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
         lr = 0.35 / max(1, _largest_variance(task)) ** 0.5 / 4**spins
     else:
         lr = 0.01
-    if pretrained:
-        # Chains mix more slowly in a model that is already trained.
-        lr /= 20 if stage.positive == "up_down" else 2.5 if task.optimizer == "sgd" else 10
+    if pretrained and task.optimizer == "adam":
+        # Adam's steps do not shrink as the gradient does, and would undo what pretraining learned.
+        lr /= 20 if stage.positive == "up_down" else 10
     elif stage.method == "ptt":
         # Each frozen copy inherits the errors of the last, so the trajectory should be short.
         lr /= 4

@@ -152,14 +152,16 @@ class Loop:
         at, knobs = self.at, self.at.knobs
         # Overfitting would have raised the training score. If that fell too, the chains did not keep up.
         failed = not kept and at.best is not None and now.train - now.error < at.best.train
+        if failed and knobs.method == "pt" and "method" not in watch.fixed:
+            # Tempering has had its turn; that says nothing of the rate.
+            knobs = replace(at.best_knobs, method="pcd", steps=8)
+            return replace(knobs, **{key: getattr(at.knobs, key) for key in watch.fixed})
         if failed:
-            at.failures, knobs = at.failures + 1, monitor.gentler(knobs)
+            at.failures, knobs = at.failures + 1, monitor.gentler(knobs, at.failures)
         if not failed or knobs.decay > at.best_knobs.decay:
             knobs = replace(knobs, decay=monitor.evidence_decay(self.task, now, at.offset))
         may_temper = "method" not in watch.fixed and knobs.method == "pcd" and (failed or not at.tried_tempering)
-        if failed and knobs.method == "pt" and "method" not in watch.fixed:
-            knobs = replace(knobs, method="pcd", steps=4 * at.knobs.steps)
-        elif may_temper and monitor.has_separated_modes(self.task):
+        if may_temper and monitor.has_separated_modes(self.task, failed):
             at.tried_tempering, knobs = True, replace(knobs, method="pt", steps=2)
         return replace(knobs, **{key: getattr(at.knobs, key) for key in watch.fixed})
 

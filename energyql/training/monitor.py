@@ -72,13 +72,14 @@ def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float
 
 
 @torch.no_grad()
-def has_separated_modes(task: Task) -> bool:
+def has_separated_modes(task: Task, in_trouble: bool) -> bool:
     """Whether chains started at the data stay in a few separate modes, whose weights they then cannot learn."""
     if task.energy.spec.named("input"):
         return False
     target, blank = conditioned(task.base().with_rows({}, 128), {})
     sweep = Sweep(target, blank, task.generator)
-    if sweep.cost(target, 128) > 3000:
+    # Tempering a large model costs so much that it waits for plain chains to fail.
+    if sweep.cost(target, 128) > (150 if sweep.compiled and not in_trouble else 3000):
         return False
     state = sweep.run(replace(target, adapt=True), chains.at_data(task, target, blank), 16)
     groups = Survey(target, state, sweep, 32 if sweep.compiled else 4).clusters(torch.arange(128))
@@ -103,6 +104,7 @@ def evidence_decay(task: Task, now: Score, offset: float) -> float:
     return 0.75 * max(0.0, gap) / size if size else 0.0
 
 
-def gentler(knobs: Knobs) -> Knobs:
-    """For when chains could not keep up with the weights."""
-    return replace(knobs, lr=knobs.lr / 2.5, steps=min(_MOST_STEPS, 2 * knobs.steps))
+def gentler(knobs: Knobs, failures: int) -> Knobs:
+    """For when chains could not keep up with the weights. Later failures may be the scores' noise, so count for less."""
+    factor = 1.4 if failures else 2.5
+    return replace(knobs, lr=knobs.lr / factor, steps=min(_MOST_STEPS, math.ceil(knobs.steps * min(2, factor))))

@@ -8,7 +8,7 @@ from energyql.training.monitor import Score
 from energyql.training.task import Knobs
 
 # Of a budget: the first cycle's share, the share of what is left at which a cycle takes it all, and the most that one
-# cycle gets once any has failed.
+# cycle gets once chains have been in trouble.
 _FIRST_SHARE, _LAST_FROM, _AFTER_FAILURE = 1 / 64, 0.3, 1 / 8
 # With no budget: the first cycle's updates, and the most updates and estimated microseconds of a whole run.
 _FIRST_UPDATES, _MOST_UPDATES, _MOST_WORK = 250, 64_000, 2.5e7
@@ -92,8 +92,9 @@ class Budget:
             )
             at.last = at.stalls >= 2 or capped
             return
-        left, at.length = 1 - at.start, min(at.length, _AFTER_FAILURE) if at.failures else at.length
-        at.done, at.last = at.done or left <= 0, at.length > _LAST_FROM * (2 if at.failures else 1) * left
+        wary = at.failures or at.tried_tempering
+        left, at.length = 1 - at.start, min(at.length, _AFTER_FAILURE) if wary else at.length
+        at.done, at.last = at.done or left <= 0, at.length > _LAST_FROM * (2 if wary else 1) * left
         if at.last:
             # Time is kept back for the last scoring.
             at.length = left - min(0.1 * left, 20 / (self.seconds or math.inf))
