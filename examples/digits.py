@@ -12,5 +12,6 @@ model = eq.compile("digits", seed=0)
 print(model.plan, flush=True)
 model.fit(digits[:1500], seconds=seconds)
 print("held-out log-likelihood:", model.log_likelihood(digits[1500:], effort=seconds / 4))
-model.write_samples("out/digits.png", model.sample(100))
+# Each picture is the probability of its pixels, given one draw of the hidden units.
+model.write_samples("out/digits.png", model.infer({"h": model.sample(100)["h"]}))
 print("samples: out/digits.png")

@@ -156,6 +156,16 @@ def test_pretraining_never_replaces_weights_that_the_user_set():
     assert len(model(DBM.format(5, 3, 4) + " with init=normal(0.1)").fit(ROWS, epochs=0)) == 3
 
 
+def test_a_belief_networks_forward_pass_takes_missing_cells(nothing_listed):
+    dbn, data = model(DBN.format(64, 20, 10)), DIGITS[:200].astype(float)
+    dbn.fit(DIGITS, pretrain="only", epochs=30, method="pcd", steps=1)
+    data[:, 3::5] = np.nan
+    filled = array(dbn(data)["v"])
+    np.testing.assert_array_equal(filled[:, ::5], data[:, ::5])
+    truth = DIGITS[:200, 3::5]
+    assert np.square(filled[:, 3::5] - truth).mean() < 0.9 * truth.var(0).mean()
+
+
 def test_ancestral_sampling_below_the_top_pair(backend):
     dbn, v = model(DBN.format(4, 3, 3)), all_states([0, 1], 4)
     probability = np.exp(log_p(DBN, v, randomise(dbn, 1.0)))

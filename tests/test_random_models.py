@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import array, assert_distribution, model, normalised, numeric_gradient, one_step_gradient
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_models import CONTINUOUS, random_model, random_parameters
 from scipy.special import logsumexp
@@ -124,3 +124,15 @@ def test_likelihood_gradient(seed):
         found = one_step_gradient(case.model, many, 1e-6, method="pcd", steps=40, chains=8000)
     for name, gradient in expected.items():
         np.testing.assert_allclose(found[name], gradient, atol=tolerance, rtol=tolerance, err_msg=name)
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(seeds)
+def test_default_training_runs_and_does_no_harm(seed):
+    case = Case(seed, most_states=3000)
+    if case.params:
+        data, learner = case.observation(200), model(case.source.text, seed)
+        learner.fit(data, epochs=0)
+        before = learner.log_likelihood(data, effort=0.1)
+        learner.fit(data, epochs=15, valid=data)
+        assert learner.log_likelihood(data, effort=0.1).high > before.low - 0.15

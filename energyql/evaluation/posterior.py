@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from energyql.energy.state import State
-from energyql.energy.target import Target, conditioned
+from energyql.energy.target import Conditional, Target, conditioned
 from energyql.errors import EnergyQLError
 from energyql.evaluation import exact, variational
 from energyql.evaluation.exact import Masks
@@ -26,8 +26,12 @@ _FEWEST_DRAWS, _MOST_DRAWS = 64, 16384
 def approximate(state: State, masks: Masks, wanted: Collection[str], corrections: Mapping[str, Tensor]) -> Means:
     """Upward for a belief network, else mean field. Both are differentiable."""
     target, full = conditioned(state, masks)
-    if is_belief_network(target.layout) and not masks:
-        full = variational.upward(target, full, corrections)[0]
+    complete = conditioned(state, {})[0]
+    if is_belief_network(complete.layout):
+        # Missing cells go up as their own marginals, and are then filled in from the layers above.
+        guesses = {name: Conditional(full, name, full.unit(name).start(), mask).mean() for name, mask in masks.items()}
+        full = variational.upward(complete, full.probe(guesses), corrections)[0]
+        full = full.probe({name: target.conditional(full, name).mean() for name in masks})
     else:
         full = variational.mean_field(target, full)[0]
     for name in target.layout.barren:

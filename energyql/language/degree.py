@@ -14,7 +14,7 @@ def whole_power(x: Expr) -> int | None:
     if exponent.op != "const" or exponent.size != 1:
         return None
     value = float(exponent.data.item())
-    return int(value) if value >= 0 and value.is_integer() else None
+    return int(value) if 0 <= value < 2**31 and value.is_integer() else None
 
 
 def degree(root: Expr, layers: Collection[str]) -> float:

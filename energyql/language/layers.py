@@ -56,6 +56,8 @@ def _with_arguments(layer: Layer, args: list[Node], where: Node, scope: Scope, s
             bounds = scope.number(low, "a bound"), scope.number(high, "a bound")
             if bounds[0] >= bounds[1]:
                 raise Mistake(low, "the lower bound must be below the upper one")
+            if max(map(abs, bounds)) > 1e18:
+                raise Mistake(low, "bounds must lie within 1e18 of zero; for none, write real")
             return replace(layer, bounds=bounds)
         case unit, [] if unit == "real" or unit not in _USAGE:
             return layer

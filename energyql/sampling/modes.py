@@ -157,7 +157,9 @@ class Survey:
         """Chains whose means differ by little more than one chain's do between the windows."""
         wander = (self.early - self.late).square().sum(1).mean()
         spread = (self.mean - self.mean.mean(0)).square().sum(1).mean()
-        near = torch.cdist(self.mean[chains], self.mean[chains]).square() <= 2 * wander + 0.02 * spread + 1e-9
+        # Among discrete units, modes differ by a whole unit at least; less than that is a rare flip.
+        floor = 0.25 if any(self.state.unit(name).layer.states for name in self.target.layout.free) else 1e-9
+        near = torch.cdist(self.mean[chains], self.mean[chains]).square() <= 2 * wander + 0.02 * spread + floor
         waiting, groups = torch.ones(len(chains), dtype=torch.bool, device=near.device), []
         while waiting.any():
             group = near[int(waiting.byte().argmax())] & waiting

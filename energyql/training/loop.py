@@ -1,6 +1,7 @@
 """The one training loop: it takes updates, rolls back from divergence, scores each cycle and keeps the best."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
@@ -142,9 +143,11 @@ class Loop:
     def _score(self, watch: Watch, updates: float) -> Score:
         """Spends about a tenth of the work of that many updates."""
         began, work = time.perf_counter(), min(_MOST_SCORING, max(5e4, 0.1 * updates * self._cost()))
-        found = monitor.score(self.task, watch.train, watch.valid, work)
-        # Capped, as the first scoring may compile kernels.
-        self.at.seconds += min(time.perf_counter() - began, 0.5 * self.at.seconds + 0.2)
+        rows = int(max(200, 80 * self.budget.seconds)) if self.budget.seconds else sys.maxsize
+        found = monitor.score(self.task, watch.train, watch.valid, work, rows)
+        # The first scoring may compile kernels, which is not training time.
+        spent = time.perf_counter() - began
+        self.at.seconds += spent if self.at.best else min(spent, 0.05 * (self.budget.seconds or math.inf))
         return found
 
     def _adapted(self, watch: Watch, now: Score, kept: bool) -> Knobs:
@@ -193,6 +196,8 @@ class Loop:
         if watch and at.best is None and (not at.last or watch.pretrained):
             first = at.best = self._score(watch, 0)
             self.best, at.offset = self._good, max(-2 * first.chance, min(2 * first.chance, first.train - first.valid))
+            at.start = self.budget.progress(at.update, at.seconds)
+            at.length -= at.start * at.last
         while not at.done:
             self.task.data = watch.train if watch and not at.last else self.whole
             if self.budget.progress(at.update, at.seconds) >= at.start + at.length * (1 - 1e-9):

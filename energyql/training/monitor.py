@@ -34,7 +34,7 @@ def _some(data: Dataset, count: int) -> Dataset:
 
 
 @torch.no_grad()
-def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float) -> Score:
+def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float, most_rows: int) -> Score:
     base, spec = task.base(), task.energy.spec
     # The same draws every time, so that scores differ by the model and not by chance.
     generator = torch.Generator(task.like.device).manual_seed(0)
@@ -46,7 +46,7 @@ def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float
     costly = spec.named("input") or task.positive != "exact" or task.data.has_missing
     # The same rows every time too: fewer of them where each needs an estimate of its own.
     rows = max(200, min(_MOST_ROWS, int(2e9 / (200 * layout.size[0] + layout.size[1])))) if costly else _MOST_ROWS
-    parts = [_some(data, rows) for data in (train, valid) if data is not None]
+    parts = [_some(data, min(rows, most_rows)) for data in (train, valid) if data is not None]
     means, error, variance, generative, shared = [], 0.0, 0.0, task.generative if task.predict else 1.0, None
     for part, (state, masks) in zip(parts, [part.batch(base, None, generator) for part in parts], strict=True):
         share = replace(evaluator, microseconds=evaluator.microseconds / 2)
