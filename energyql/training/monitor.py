@@ -105,6 +105,6 @@ def evidence_decay(task: Task, now: Score, offset: float) -> float:
 
 
 def gentler(knobs: Knobs, failures: int) -> Knobs:
-    """For when chains could not keep up with the weights. Later failures may be the scores' noise, so count for less."""
+    """For when chains could not keep up with the weights. Later failures may be noise, so count for less."""
     factor = 1.4 if failures else 2.5
     return replace(knobs, lr=knobs.lr / factor, steps=min(_MOST_STEPS, math.ceil(knobs.steps * min(2, factor))))
