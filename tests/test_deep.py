@@ -222,17 +222,32 @@ def test_sampling_warns_where_it_cannot_mix():
         glass.sample(4)
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "ptt", "steps": 3, "epochs": 150}], ids=["default", "ptt"])
-def test_training_gets_the_shares_of_clusters(options):
+def test_default_training_gets_the_shares_of_clusters():
     data, prototypes = clusters(2000, units=48)
     rbm = model("visible v: binary[48]; hidden h: binary[8]; couple v -- h")
-    history = rbm.fit(data, **options)
-    assert history[-1]["method"] == options.get("method", "pt")
+    assert rbm.fit(data)[-1]["method"] == "pt"
     stuck = rbm.sample(300, init={"v": prototypes[2]}, steps=200)["v"]
-    assert options or (nearest(stuck, prototypes) == 2).mean() > 0.9
-    shares = np.bincount(nearest(rbm.sample(5000, method=options.get("method"))["v"], prototypes)) / 5000
+    assert (nearest(stuck, prototypes) == 2).mean() > 0.9
+    shares = np.bincount(nearest(rbm.sample(5000)["v"], prototypes)) / 5000
+    np.testing.assert_allclose(shares, [0.7, 0.2, 0.1], atol=0.03)
+
+
+def test_trajectory_tempering_follows_the_model_across_its_modes():
+    data, prototypes = clusters(2000, units=48)
+    rbm = model("visible v: binary[48]; hidden h: binary[8]; couple v -- h")
+    rbm.fit(data, method="ptt", steps=3, epochs=150)
+    p, h, rng = parameters(rbm), all_states([0, 1], 8), np.random.default_rng(0)
+    field = h @ p["v_h"].T + p["v.bias"]
+    log_weight = h @ p["h.bias"] + np.logaddexp(0, field).sum(1)
+    truth = rng.random((20_000, 48)) < expit(
+        field[rng.choice(256, 20_000, p=np.exp(log_weight - logsumexp(log_weight)))]
+    )
+    drawn, expected = (np.eye(3)[nearest(v, prototypes)].mean(0) for v in (rbm.sample(5000, method="ptt")["v"], truth))
     # Each frozen copy hands its reservoir's noise on to the next.
-    np.testing.assert_allclose(shares, [0.7, 0.2, 0.1], atol=0.06 if options else 0.03)
+    np.testing.assert_allclose(drawn, expected, atol=0.06)
+    assert drawn[0] == pytest.approx(0.7, abs=0.06)
+    # Independent units score below -20, and the truth is -7.3.
+    assert rbm.log_likelihood(data).value > -11
 
 
 def test_defaults_hold_back_overfitting():

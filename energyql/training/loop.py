@@ -102,7 +102,9 @@ class Loop:
         count = min(most, _SNAPSHOT_EVERY - at.update % _SNAPSHOT_EVERY, int(_CHUNK_SECONDS / pace) if pace else 1)
         ahead = (self.budget.progress(at.update + i, at.seconds + i * pace) for i in range(max(1, count)))
         left = [1 - (point - at.start) / at.length for point in ahead]
-        rates = [at.knobs.lr * share for share in left if share > 1e-9] or [0.0]
+        # The weights of separated modes swing widely with each step, and settle only in a long tail of tiny rates.
+        power = 3 if at.knobs.method == "pt" else 1
+        rates = [at.knobs.lr * share**power for share in left if share > 1e-9] or [0.0]
         stepper = self.fused if self.fused and at.knobs.method in fused.METHODS else self.objective
         began, trouble = time.perf_counter(), None
         try:
