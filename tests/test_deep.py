@@ -246,7 +246,7 @@ def test_trajectory_tempering_follows_the_model_across_its_modes():
     # Each frozen copy hands its reservoir's noise on to the next.
     np.testing.assert_allclose(drawn, expected, atol=0.06)
     assert drawn[0] == pytest.approx(0.7, abs=0.06)
-    # Independent units score below -20, and the truth is -7.3.
+    # Independent units score -18.5, and the truth is -7.3.
     assert rbm.log_likelihood(data).value > -11
 
 

@@ -35,8 +35,8 @@ def figures(name, tmp_path, monkeypatch, capsys, *arguments):
 
 @pytest.mark.filterwarnings("ignore::energyql.MixingWarning")
 def test_the_demo(tmp_path, monkeypatch, capsys):
-    # Independent pixels score -27.2.
-    assert figures("digits.py", tmp_path, monkeypatch, capsys, "2")[0] > -27
+    # Independent pixels score -26.6.
+    assert figures("digits.py", tmp_path, monkeypatch, capsys, "2")[0] > -25
     assert (tmp_path / "out" / "digits.png").exists()
 
 

@@ -83,7 +83,7 @@ def has_separated_modes(task: Task, in_trouble: bool) -> bool:
         return False
     state = sweep.run(replace(target, adapt=True), chains.at_data(task, target, blank), 16)
     groups = Survey(target, state, sweep, 32 if sweep.compiled else 4).clusters(torch.arange(128))
-    return 1 < len(groups) <= 8 and len(groups[1]) > 3
+    return 1 < len(groups) <= (24 if in_trouble else 8) and len(groups[1]) > 3
 
 
 def is_better(now: Score, best: Score | None) -> bool:
