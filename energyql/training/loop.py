@@ -176,7 +176,12 @@ class Loop:
             self._record()
             at.done = True
             return
-        now = self._score(watch, at.update - (at.records[-1]["update"] if at.records else 0))
+        updates = at.update - (at.records[-1]["update"] if at.records else 0)
+        now = self._score(watch, updates)
+        if (at.failures or at.tried_tempering) and monitor.is_better(now, at.best):
+            # Annealing that misses a mode flatters, and keeping the best would select just such scores.
+            again = [self._score(watch, updates) for _ in range(2)]
+            now = min(now, *again, key=lambda score: score.valid - score.error)
         kept, gain = monitor.is_better(now, at.best), now.valid - at.best.valid if at.best else math.inf
         self._record(train=now.train, valid=now.valid if held_out else None, error=now.error, kept=kept)
         before, cost_before = at.knobs, self._cost()

@@ -36,8 +36,8 @@ def _some(data: Dataset, count: int) -> Dataset:
 @torch.no_grad()
 def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float, most_rows: int) -> Score:
     base, spec = task.base(), task.energy.spec
-    # The same draws every time, so that scores differ by the model and not by chance.
-    generator = torch.Generator(task.like.device).manual_seed(0)
+    # Probabilities are drawn alike every time, so that scores differ by the model and not by the data.
+    draws, generator = torch.Generator(task.like.device).manual_seed(0), task.generator
     starts = [found for found in (under("chains", task.store),) if found]
     evaluator = Evaluator(
         generator, starts, under("recognition", task.store), microseconds / 2, 0.1, math.log2(microseconds * 50)
@@ -48,7 +48,7 @@ def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float
     rows = max(200, min(_MOST_ROWS, int(2e9 / (200 * layout.size[0] + layout.size[1])))) if costly else _MOST_ROWS
     parts = [_some(data, min(rows, most_rows)) for data in (train, valid) if data is not None]
     means, error, variance, generative, shared = [], 0.0, 0.0, task.generative if task.predict else 1.0, None
-    for part, (state, masks) in zip(parts, [part.batch(base, None, generator) for part in parts], strict=True):
+    for part, (state, masks) in zip(parts, [part.batch(base, None, draws) for part in parts], strict=True):
         share = replace(evaluator, microseconds=evaluator.microseconds / 2)
         found = [(1.0, share.log_marginal(state, masks, len(part), quick=True))]
         if task.predict:
