@@ -11,6 +11,7 @@ from torch import Tensor
 
 from energyql.energy.state import State, repeat_rows
 from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, suggest
+from energyql.io.checkpoint import under
 from energyql.io.data import Masks, bind, by_layer
 from energyql.language import settings
 from energyql.language.expr import show
@@ -37,8 +38,8 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def layer_names(names: Collection[str] | str, spec: Spec) -> list[str]:
-    return [choice("layer", name, spec.modelled) for name in ([names] if isinstance(names, str) else names)]
+def layer_names(names: Collection[str] | str, spec: Spec, others: Collection[str] = ()) -> list[str]:
+    return [choice("layer", name, (*spec.modelled, *others)) for name in ([names] if isinstance(names, str) else names)]
 
 
 def parameters(values: Mapping[str, Any], params: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -90,6 +91,12 @@ def initial_values(init: Any, given: State, n: int, generator: torch.Generator) 
     return {name: repeat_rows(state[name], n // state.rows) for name in values if name not in inputs}
 
 
+def noise_schedule(given: Any, base: State) -> dict[str, Any]:
+    """A denoising model goes down its own levels, unless one is given."""
+    levels, held = under("levels", base.energy.hints), by_layer(given, base.energy.spec)
+    return {name: values.tolist() for name, values in levels.items() if name not in held}
+
+
 def levels(schedule: Mapping[str, Any] | None, temperature: float, base: State, n: int) -> list[Level]:
     spec, temperature = base.energy.spec, positive("temperature", temperature, zero=True)
     if not schedule:
@@ -106,7 +113,7 @@ def levels(schedule: Mapping[str, Any] | None, temperature: float, base: State, 
     for row in zip(*columns.values(), strict=True):
         level = dict(zip(columns, row, strict=True))
         heat = level.pop("temperature", temperature)
-        state = bind(level, base, single=True, inputs=False).batch(base)[0]
+        state = bind(level, base, single=True, optional=spec.layers).batch(base)[0]
         inputs = {name: repeat_rows(value, n // len(value)) for name, value in state.items()}
         found.append((positive("temperature", float(heat) if isinstance(heat, Tensor) else heat, zero=True), inputs))
     return found

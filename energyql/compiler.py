@@ -14,10 +14,11 @@ from energyql.io.files import PathLike
 from energyql.language.check import check
 from energyql.language.sources import read_model
 from energyql.model import Model
+from energyql.nets import FrozenModel, Net, TorchNet
 from energyql.planning.layout import Structure
 from energyql.sampling.kernel import Kernel
 
-Plugins = Mapping[str, type[Unit] | type[Kernel]]
+Plugins = Mapping[str, type[Unit] | type[Kernel] | torch.nn.Module]
 
 
 def _device(name: str | torch.device) -> torch.device:
@@ -30,13 +31,22 @@ def _device(name: str | torch.device) -> torch.device:
 
 
 def _energy(text: str, filename: str, consts: Mapping[str, Any] | None, plugins: Plugins | None) -> Energy:
-    plugins = plugins or {}
-    for name, plugin in plugins.items():
-        if not (isinstance(plugin, type) and issubclass(plugin, Unit | Kernel)):
-            raise EnergyQLError(f"the plugin '{name}' must be a subclass of energyql.Unit or energyql.Kernel")
-    units = {name: plugin.kind for name, plugin in plugins.items() if issubclass(plugin, Unit)}
+    units, kernels, nets = {}, {}, dict[str, Net]()
+    for name, plugin in (plugins or {}).items():
+        if isinstance(plugin, Model):
+            nets[name] = FrozenModel(name, plugin._energy, plugin.params)
+        elif isinstance(plugin, torch.nn.Module):
+            nets[name] = TorchNet(name, plugin)
+        elif isinstance(plugin, type) and issubclass(plugin, Unit):
+            units[name] = plugin
+        elif isinstance(plugin, type) and issubclass(plugin, Kernel):
+            kernels[name] = plugin
+        else:
+            kinds = "a torch module, a trained model, or a subclass of energyql.Unit or energyql.Kernel"
+            raise EnergyQLError(f"the plugin '{name}' must be {kinds}")
     values = {k: v.detach().cpu().numpy() if isinstance(v, torch.Tensor) else v for k, v in (consts or {}).items()}
-    return Energy(Structure(check(text, filename, values, units, plugins.keys() - units.keys())), plugins)
+    spec = check(text, filename, values, {name: unit.kind for name, unit in units.items()}, kernels, nets)
+    return Energy(Structure(spec), units | kernels | nets)
 
 
 def compile_string(
@@ -49,7 +59,7 @@ def compile_string(
     seed: int | None = None,
     filename: str = "<string>",
 ) -> Model:
-    """Compile the text of a model. `plugins` names the user's own units and kernels."""
+    """Compile the text of a model. `plugins` names the user's own nets, units and kernels."""
     if dtype not in (torch.float32, torch.float64):
         raise EnergyQLError(f"dtype must be torch.float32 or torch.float64, not {dtype}")
     energy = _energy(text, filename, consts, plugins)

@@ -18,7 +18,7 @@ from energyql.energy.target import Target, conditioned
 from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
 from energyql.evaluation import exact
 from energyql.evaluation.likelihood import Estimate, Evaluator
-from energyql.evaluation.posterior import METHODS, posterior_means
+from energyql.evaluation.posterior import METHODS, posterior_means, read_out
 from energyql.evaluation.trace import Trace
 from energyql.io import checkpoint as files
 from energyql.io.checkpoint import prefixed, under
@@ -54,7 +54,11 @@ class Model(nn.Module):
         self.weights = nn.ParameterDict()
         with torch.no_grad():
             for name, value in energy.initial_params(self._like, self._random).items():
-                self.weights[_key(name)] = nn.Parameter(value, self.spec.params[name].learn)
+                if self.spec.params[name].net in energy.plugins:
+                    # A module's tensors move as `Module.to` would move them, and stay its own.
+                    value.data = value.data.to(self._like)
+                own = value if isinstance(value, nn.Parameter) else nn.Parameter(value, self.spec.params[name].learn)
+                self.weights[_key(name)] = own
         # Parameters that the user gave no value, each with a fingerprint that shows a later edit in place.
         self._unset = {
             name: _fingerprint(self.params[name])
@@ -106,7 +110,9 @@ class Model(nn.Module):
         }
 
     def _starts(self) -> Starts:
-        return [found for found in (self._kept("frozen/reservoir") or self._kept("chains"),) if found]
+        buffer = self._kept("replay")
+        buffer = {name: value[buffer["'used"]] for name, value in buffer.items() if name in self.spec.layers}
+        return [found for found in (self._kept("frozen/reservoir") or self._kept("chains") or buffer,) if found]
 
     def _evaluator(self, seconds: float | None) -> Evaluator:
         evaluator = Evaluator(self._generator(), self._starts(), self._kept("recognition"))
@@ -162,22 +168,28 @@ class Model(nn.Module):
         base = self._base(False)
         rows = bind(data, base)
         left_out = [name for name in self.spec.modelled if name not in rows.columns or rows.columns[name].has_missing]
-        wanted = left_out if layers is None else arguments.layer_names(layers, self.spec)
+        asked = left_out if layers is None else arguments.layer_names(layers, self.spec, self.spec.readouts)
+        readouts = {name: self.spec.readouts[name] for name in asked if name in self.spec.readouts}
+        read = {layer for readout in readouts.values() for layer in readout.layers}
+        wanted = [name for name in self.spec.modelled if name in asked or (name in read and name in left_out)]
         generator, corrections = self._generator() if sampled else None, self._kept("recognition")
-        parts = [
-            posterior_means(state, masks, wanted, method, len(rows), generator, corrections)
-            for state, masks in rows.batches(base)
-        ]
+        parts = []
+        for state, masks in rows.batches(base):
+            means = posterior_means(state, masks, wanted, method, len(rows), generator, corrections) if wanted else {}
+            parts.append(means | read_out(readouts, state, means))
         return {
             name: arguments.defined(torch.cat([part[name] for part in parts]), f"the mean of '{name}'")
-            for name in wanted
+            for name in asked
         }
 
     @torch.no_grad()
     def infer(
         self, data: Any, *, layers: Collection[str] | str | None = None, cells: Any = None, method: str | None = None
     ) -> dict[str, Tensor]:
-        """The posterior mean of each layer that the data leaves out, whole or in part."""
+        """The posterior mean of each layer that the data leaves out, whole or in part.
+
+        `layers` may also name lets, and stages of nets such as `f.2`.
+        """
         method = method and arguments.choice("method", method, METHODS)
         if cells is None:
             return self._posterior(data, layers, method, sampled=True)
@@ -204,11 +216,11 @@ class Model(nn.Module):
         """The last states of n chains. Without `steps` they run until they have mixed, and warn if they have not."""
         n, steps = arguments.count("n", n), None if steps is None else arguments.count("steps", steps, 0)
         base, generator = self._base(), self._generator()
-        levels = arguments.levels(schedule, temperature, base, n)
+        levels = arguments.levels(schedule or arguments.noise_schedule(given, base), temperature, base, n)
         state, masks = arguments.given_state(given, levels[0][1], base, n, generator)
         start = arguments.initial_values(init, state, n, generator)
         if method is not None and (
-            steps is not None or init is not None or schedule or state.rows > 1 or not temperature
+            steps is not None or init is not None or len(levels) > 1 or schedule or state.rows > 1 or not temperature
         ):
             raise EnergyQLError(
                 "tempering chooses its own steps and starts, and needs one row of given and a temperature above 0"
@@ -221,6 +233,16 @@ class Model(nn.Module):
         else:
             final = draw.final_states(state, masks, n, start, levels, steps, generator, self._starts(), method)
         return {name: arguments.drawn(final[name], name) for name in self.spec.layers}
+
+    def to_pyro(self, summed: Collection[str] | str = ()) -> Callable[..., dict[str, Tensor]]:
+        """A Pyro model function with one site for each layer, but for those `summed` out. Keywords observe layers."""
+        from energyql.probabilistic import pyro_model
+
+        names = arguments.layer_names(summed, self.spec)
+        layout = self._energy.structure.layout(names, ())
+        if names and set(layout.summed) != set(names):
+            raise EnergyQLError(f"{', '.join(names)} cannot be summed out together: {layout.blocks[-1].reason}")
+        return pyro_model(self._base, names)
 
     def write_samples(self, path: PathLike, samples: Mapping[str, Tensor]) -> None:
         """Write every layer to a .npz, or the largest visible one as a grid of pictures to a .png."""
@@ -236,7 +258,7 @@ class Model(nn.Module):
         given: Any = None,
         temperature: float = 1.0,
     ) -> Trace:
-        """Every sweep of a few long chains, after a warm-up of as many."""
+        """Every sweep of a few long chains, after a warm-up of as many. Continuous layers that need it get NUTS."""
         chains, draws = arguments.count("chains", chains), arguments.count("draws", draws)
         warmup = max(draws, 200) if warmup is None else arguments.count("warmup", warmup, 0)
         state, masks = arguments.given_state(given, {}, self._base(), chains, self._generator())
@@ -280,6 +302,11 @@ class Model(nn.Module):
         posterior: str | None = None,
         predict: str | Sequence[str] | None = None,
         generative: float | None = None,
+        buffer: int | None = None,
+        restart: float | None = None,
+        smoothing: float | None = None,
+        noise: str | None = None,
+        levels: Sequence[float] | float | None = None,
         freeze: str | Iterable[str] = (),
         checkpoint: PathLike | None = None,
         callbacks: Sequence[Callable[["Model", dict[str, Any]], Any]] = (),
@@ -297,9 +324,19 @@ class Model(nn.Module):
             raise TrainingError(str(error)) from None
         with torch.enable_grad():
             base = self._base()
-        rows, held_out = bind(data, base), None if valid is None else bind(valid, base)
+        if settings.get("method") != "denoising":
+            settings = {k: v for k, v in settings.items() if k in asked or k not in ("noise", "levels")}
+        chosen = [settings["noise"]] if "noise" in settings else []
+        rows, held_out = (
+            bind(data, base, optional=chosen),
+            None if valid is None else bind(valid, base, optional=chosen),
+        )
         unset = {name for name, mark in self._unset.items() if mark == _fingerprint(self.params[name])}
         untouched = [name for name, param in self.spec.params.items() if name in unset and param.init is None]
+        # Rescaling a net's argument would change what the weights that the user set or froze compute.
+        kept = {param.net for name, param in self.spec.params.items() if param.init and name not in unset}
+        kept |= {self.spec.params[name].net for name in settings.get("freeze", ())}
+        untouched = [name for name in untouched if self.spec.params[name].net not in kept - {None}]
         untrained = all(name in unset or isinstance(param.init, Expr) for name, param in self.spec.params.items())
         rows = rows if weights is None else rows.weighted(weights)
         run = Run(base, rows, held_out, settings, untrained, self._generator())
@@ -330,6 +367,7 @@ class Model(nn.Module):
         details, run = self._run.saved() if self._run else self._unfinished or (None, {})
         tensors = prefixed("consts", {name: torch.tensor(value) for name, value in self.spec.consts.items()})
         tensors |= prefixed("params", dict(self.params)) | prefixed("learned", self._learned) | prefixed("run", run)
+        tensors |= prefixed("hints", self._energy.hints)
         tensors[f"generator/{self._random.device.type}"] = self._random.get_state()
         about = {"dtype": str(self.dtype).removeprefix("torch."), "history": self.history, "run": details}
         files.write(path, files.Checkpoint(self.spec.source, tensors, about))
@@ -341,6 +379,7 @@ class Model(nn.Module):
             raise EnergyQLError(f"the parameter '{min(missing)}' is missing")
         self.set_params(under("params", tensors))
         self._learned, self.history = under("learned", tensors), History(checkpoint.details["history"])
+        self._energy.hints |= under("hints", tensors)
         self._unfinished = checkpoint.details["run"] and (checkpoint.details["run"], under("run", tensors))
         if (state := checkpoint.tensors.get(f"generator/{self.device.type}")) is not None:
             self._random.set_state(state)

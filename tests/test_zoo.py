@@ -181,3 +181,44 @@ def test_memories_are_recalled_from_a_damaged_cue(name, count, units):
     network.set_params({"memories": memories})
     cues = memories[:5] * rng.permuted(np.tile(np.where(np.arange(units) < units // 7, -1, 1), (5, 1)), axis=1)
     np.testing.assert_array_equal(network.sample(5, init=cues, temperature=0)["s"], memories[:5])
+
+
+def two_blobs(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    return 3 * (rng.random((rows, 1)) < 0.25) + 0.5 * rng.normal(size=(rows, 1))
+
+
+@pytest.mark.parametrize(("name", "options"), [("density", {"method": "pcd", "steps": 5}), ("denoising", {})])
+def test_a_net_fits_two_blobs(name, options):
+    model = zoo(name, dimensions=1, width=32)
+    model.fit(two_blobs(2000), epochs=40, **options)
+    assert (array(model.sample(2000)["x"]) > 1.5).mean() == pytest.approx(0.25, abs=0.1)
+
+
+def test_conditional_ebm():
+    model, c = zoo("conditional_ebm", width=32), np.linspace(-3, 3, 1000)[:, None]
+    model.fit({"c": c, "x": c + two_blobs(1000)}, method="pcd", steps=5, epochs=60)
+    assert np.allclose(array(model.infer({"c": [[-2], [2]]})["x"])[:, 0], [-1.25, 2.75], atol=0.4)
+
+
+def test_logistic_regression():
+    w, b = np.meshgrid(*[np.linspace(-12, 12, 400)] * 2)
+    logits = w[..., None] * [-2, -1, 0.5, 1, 2] + b[..., None]
+    weight = np.exp(-(w**2 + b**2) / 50 - (np.logaddexp(0, logits) - logits * [0, 1, 0, 1, 1]).sum(-1))
+    trace = zoo("logistic_regression").mcmc(chains=2, draws=200)
+    assert float(trace["w"].mean()) == pytest.approx((weight * w).sum() / weight.sum(), abs=0.3)
+
+
+def test_image_ebm_tells_digits_from_their_shuffles():
+    model, images = zoo("image_ebm", width=4), 255 * large_digits()
+    model.fit(images[:1500], epochs=6, steps=8)
+    real, fake = (
+        array(model.free_energy(x)) for x in (images[1500:], np.random.default_rng(0).permuted(images[1500:], axis=1))
+    )
+    assert real.max() < fake.min() and model.sample(16, steps=20)["x"].mean() < 0.4
+
+
+def test_jem_classifies():
+    model, images = zoo("jem", width=4), 255 * large_digits()
+    model.fit({"x": images[:1500], "y": DIGITS.target[:1500]}, epochs=10, steps=4)
+    assert (array(model.infer({"x": images[1500:]})["y"])[:, 0].argmax(1) == DIGITS.target[1500:]).mean() > 0.7

@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from energyql.energy.expressions import evaluate
+from energyql.energy.expressions import convolve, convolve_back, evaluate
 from energyql.energy.state import State, row_sum
 from energyql.energy.terms import Term, Tilt, affine_slope
 from energyql.energy.units import Natural
@@ -68,15 +67,10 @@ class Dense(CouplingTerm):
 
 class Conv(CouplingTerm):
     def onto_b(self, a: Tensor, weight: Tensor, state: State) -> Tensor:
-        convolve = functional.conv1d if weight.dim() == 3 else functional.conv2d
-        return convolve(a, weight, stride=self.source.stride, padding=self.source.padding)
+        return convolve(a, weight, self.source.stride, self.source.padding)
 
     def onto_a(self, b: Tensor, weight: Tensor, state: State) -> Tensor:
-        stride, padding = self.source.stride, self.source.padding
-        spread = functional.conv_transpose1d if weight.dim() == 3 else functional.conv_transpose2d
-        # A stride can leave the last few sites of `a` uncovered.
-        extra = [(n + 2 * padding - weight.shape[-1]) % stride for n in self.source.a.shape[1:]]
-        return spread(b, weight, stride=stride, padding=padding, output_padding=extra)
+        return convolve_back(b, weight, self.source.stride, self.source.padding, self.source.a.shape)
 
 
 class Edges(CouplingTerm):

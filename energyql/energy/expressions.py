@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from energyql.energy.state import State
 from energyql.language.degree import whole_power
-from energyql.language.expr import Expr
+from energyql.language.expr import Expr, Shape
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(torch, op) for op in ("neg", "add", "sub", "mul", "div", "exp", "log", "sqrt", "abs")},
@@ -22,6 +22,18 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 def softplus(x: Tensor) -> Tensor:
     # torch's default threshold of 20 is off by 2e-9, which float64 sums can see.
     return functional.softplus(x, threshold=40)
+
+
+def convolve(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+    return (functional.conv1d if weight.dim() == 3 else functional.conv2d)(x, weight, stride=stride, padding=padding)
+
+
+def convolve_back(x: Tensor, weight: Tensor, stride: int, padding: int, shape: Shape) -> Tensor:
+    """The transpose of `convolve` on inputs of that shape."""
+    spread = functional.conv_transpose1d if weight.dim() == 3 else functional.conv_transpose2d
+    # A stride can leave the last few sites uncovered.
+    extra = [(n + 2 * padding - k) % stride for n, k in zip(shape[1:], weight.shape[2:], strict=True)]
+    return spread(x, weight, stride=stride, padding=padding, output_padding=extra)
 
 
 def evaluate(x: Expr, state: State) -> Tensor:
@@ -69,6 +81,16 @@ def _compute(x: Expr, state: State) -> Tensor:
         case "concat":
             rows = max(map(len, values))
             return torch.cat([value.expand(rows, *value.shape[1:]) for value in values], x.data + 1)
+        case "scatter":
+            index = state.energy.constant(x, x.data, state.like)
+            summed = first.new_zeros(len(first), x.size).index_add(1, index, first.reshape(len(first), -1))
+            return summed.reshape(len(first), *x.shape)
+        case "conv":
+            return convolve(first, values[1][0], *x.data)
+        case "conv_back":
+            return convolve_back(first, values[1][0], x.data[0], x.data[1], x.shape)
+        case "call":
+            return state.energy.plugins[x.data](values, state.like).reshape(-1, *x.shape)  # type: ignore[no-any-return]
         case "symmetric":
             unit = torch.arange(x.shape[0], device=first.device) // x.data
             return ((first + first.mT) / 2).masked_fill(unit[:, None] == unit, 0)
@@ -79,6 +101,8 @@ def _einsum(x: Expr, values: list[Tensor]) -> Tensor:
     inputs, output = x.data
     if len(values) == 2 and not x.args[1].layers and (inputs, output) == (((0,), (0, 1)), (1,)):
         return values[0] @ values[1][0]
+    if len(values) == 2 and not x.args[1].layers and (inputs, output) == (((0,), (1, 0)), (1,)):
+        return functional.linear(values[0], values[1].squeeze(0))
     if len(values) == 2 and not x.args[0].layers and (inputs, output) == (((0, 1), (1,)), (0,)):
         return values[1] @ values[0][0].T
 

@@ -38,6 +38,11 @@ class Energy:
         self.structure, self.spec, self.plugins = structure, structure.spec, dict(plugins or {})
         self.terms = {term: _build(term) for term in structure.terms}
         self.inhibitory = inhibitory(structure)
+        # What training saw of the data, which says where to start and never changes E: `spread/LAYER` has the mean
+        # and deviation of a real layer, and `levels/INPUT` the noise levels of denoising.
+        self.hints: dict[str, Tensor] = {}
+        if {"noise", "levels"} <= self.spec.train.keys():
+            self.hints[f"levels/{self.spec.train['noise']}"] = torch.tensor(self.spec.train["levels"])
         self._constants: dict[Any, Tensor] = {}
 
     def state(self, params: Mapping[str, Tensor], like: Tensor) -> State:
@@ -66,6 +71,8 @@ class Energy:
                     *lead, layer.shape[0], *[1] * (len(layer.shape) - 1), *layer.feature_shape[len(layer.shape) :]
                 )
             params[short] = value.expand(1, *lead, *layer.feature_shape)
+        if (spread := self.hints.get(f"spread/{name}")) is not None:
+            params["centre"], params["spread"] = spread.to(state.like)[:, None]
         total = None
         if layer.total is not None:
             total = state[layer.total] if isinstance(layer.total, str) else state.like.new_full((1,), layer.total)
@@ -76,11 +83,13 @@ class Energy:
         params: dict[str, Tensor] = {}
         negative = {stored_in(term.weight) for term in self.inhibitory}
         for name, param in self.spec.params.items():
-            if isinstance(param.init, Expr):
+            if param.init is None and param.net in self.plugins:
+                params[name] = self.plugins[param.net].tensors[name[len(param.net or "") + 1 :]]
+            elif isinstance(param.init, Expr):
                 params[name] = evaluate(param.init, self.state(params, like))[0].clone(
                     memory_format=torch.contiguous_format
                 )
-            elif param.init is None and param.layer:
+            elif param.init is None and (param.layer or param.net):
                 params[name] = like.new_zeros(param.shape)
             else:
                 noise = torch.randn(param.shape, generator=generator, dtype=like.dtype, device=like.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from energyql.energy.state import State
 from energyql.energy.target import Target, conditioned
 from energyql.errors import EnergyQLError
-from energyql.evaluation import exact, variational
+from energyql.evaluation import exact, quadrature, variational
 from energyql.evaluation.exact import Masks
 from energyql.planning.depth import is_belief_network, not_multilinear
 from energyql.sampling.annealing import Annealer, Starts, interval, log_mean_exp
@@ -75,9 +75,11 @@ class Evaluator:
         return replace(self, microseconds=microseconds, width=self.width * min(1, self.microseconds / microseconds))
 
     def _exact(self, state: State, masks: Masks, temperature: float, rows: int) -> Estimate | None:
-        plan = exact.affordable(conditioned(state, masks, temperature)[0], rows, self.exactly)
+        target, full = conditioned(state, masks, temperature)
+        plan = exact.affordable(target, rows, self.exactly)
         if plan is None:
-            return None
+            found = quadrature.integral(target, full, self.microseconds)
+            return found and _estimate(found.log_sum, "quadrature", *[float(found.error.mean())] * 2)
         target, full = conditioned(exact.in_double(state), masks, temperature)
         return _estimate(exact.summed_out(target, full, plan)[0].double(), "exact")
 

@@ -173,7 +173,7 @@ def by_layer(data: Any, spec: Spec) -> dict[str, Any]:
     return {} if data is None else dict(data) if isinstance(data, Mapping) else {_only_layer(data, spec): data}
 
 
-def bind(data: Any, base: State, *, single: bool = False, inputs: bool = True) -> Dataset:
+def bind(data: Any, base: State, *, single: bool = False, optional: Collection[str] = ()) -> Dataset:
     """Check data against the model. With `single`, a layer may be one example, which then goes with every row."""
     spec = base.energy.spec
     data = by_layer(data, spec)
@@ -195,7 +195,10 @@ def bind(data: Any, base: State, *, single: bool = False, inputs: bool = True) -
         if layer.total is not None:
             _check_total(layer, columns, spec, rows)
     for name in spec.named("input"):
-        if inputs and name not in columns:
+        if name not in columns and (levels := base.energy.hints.get(f"levels/{name}")) is not None:
+            # The data themselves are what the least noise leaves.
+            columns[name] = Column(spec.layers[name], levels.min().reshape(1, 1))
+        if name not in columns and name not in optional:
             raise DataError(f"the model is conditional on the input layer '{name}'; give its values too")
     return Dataset(columns, torch.arange(rows))
 

@@ -1,8 +1,9 @@
 """Text to Spec: each statement's names, shapes and options, with every mistake reported in one run."""
 
+import functools
 import graphlib
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,9 @@ from energyql.language import expr, limits
 from energyql.language.couplings import End, wire
 from energyql.language.degree import degree
 from energyql.language.expr import Expr, Shape, ShapeError, show
+from energyql.language.functions import FUNCTIONS
 from energyql.language.layers import check_layer, parameter_shapes
+from energyql.language.nets import Pipeline, Supplied, read_pipeline
 from energyql.language.scope import AlreadyReported, Scope, at, spelled, split_arguments
 from energyql.language.settings import KERNELS, SETTINGS, SettingError
 from energyql.language.spec import UNITS, Coupling, Formula, Normal, Param, Penalty, Place, Spec, UnitKind
@@ -29,13 +32,14 @@ def check(
     consts: Mapping[str, Any] | None = None,
     units: Mapping[str, UnitKind] | None = None,
     kernels: Collection[str] = (),
+    nets: Mapping[str, Supplied] | None = None,
 ) -> Spec:
-    """The checked model, or a CompileError. `units` and `kernels` are the user's own."""
+    """The checked model, or a CompileError. `units`, `kernels` and `nets` are the user's own."""
     if len(source) > limits.SOURCE_CHARACTERS:
         message = f"the model is longer than the limit of {limits.SOURCE_CHARACTERS:,} characters; pass data as consts"
         raise Spec("", filename).error((Place(1, 1), message))
     spec = Spec(source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), filename)
-    checker = _Checker(spec, dict(consts or {}), UNITS | dict(units or {}), (*KERNELS, *kernels))
+    checker = _Checker(spec, dict(consts or {}), UNITS | dict(units or {}), (*KERNELS, *kernels), nets or {})
     mistakes = [mistake for statement in statements(spec.source) for mistake in checker.read(statement)]
     if mistakes := mistakes or checker.finish():
         raise spec.error(*mistakes)
@@ -43,8 +47,15 @@ def check(
 
 
 class _Checker:
-    def __init__(self, spec: Spec, overrides: dict[str, Any], units: dict[str, UnitKind], kernels: tuple[str, ...]):
-        self.spec, self.overrides, self.units, self.kernels = spec, overrides, units, kernels
+    def __init__(
+        self,
+        spec: Spec,
+        overrides: dict[str, Any],
+        units: dict[str, UnitKind],
+        kernels: tuple[str, ...],
+        supplied: Mapping[str, Supplied],
+    ) -> None:
+        self.spec, self.overrides, self.units, self.kernels, self.supplied = spec, overrides, units, kernels, supplied
         self.scope = Scope()
         self.const_names: list[str] = []
         self.statement = Statement("", 1)
@@ -73,6 +84,11 @@ class _Checker:
             (top, f"the model has no const '{name}' to set{suggest(name, self.const_names)}")
             for name in self.overrides
             if name not in self.const_names
+        ]
+        mistakes += [
+            (top, f"the model has no net '{name}' to supply; declare it, as in net {name}")
+            for name in self.supplied
+            if name not in self.scope.nets
         ]
         if not self.spec.modelled:
             mistakes.append((top, "the model has no visible or hidden layer; declare one, as in visible v: binary[10]"))
@@ -174,7 +190,53 @@ class _Checker:
     def _let(self, node: Node, options: Node | None) -> None:
         name, value = node.children
         split_arguments(options, (), "a let")
-        self.scope.declare(str(name), self.scope.expression(value), name)
+        self._name(name, self.scope.expression(value))
+
+    def _name(self, name: Token, value: Expr) -> None:
+        self.scope.declare(str(name), value, name)
+        self.spec.readouts[str(name)] = value
+
+    def _net(self, node: Node, options: Node | None) -> None:
+        name, pipeline = str(node.children[0]), node.children[1]
+        self.scope.check_new(name, node.children[0])
+        if name in FUNCTIONS:
+            raise Mistake(node.children[0], f"'{name}' is a built-in function; give the net another name")
+        place, (_, named) = self.statement.start, split_arguments(options, _PARAM_OPTIONS, "a net")
+        # Options are read here, where a mistake in them lies, and applied when a call makes the parameters.
+        self.spec.params[name] = Param(name, (), place, net=name)
+        try:
+            self._set_options(name, named)
+        finally:
+            common = self.spec.params.pop(name)
+
+        def declare(short: str, shape: Shape, init: Expr | Normal | None, learn: bool = True) -> Expr:
+            if init is not None and common.init is not None:
+                init = expr.broadcast(common.init, shape) if isinstance(common.init, Expr) else common.init
+            learn = learn and common.learn and (init is not None or name in self.supplied)
+            param = replace(common, name=f"{name}.{short}", shape=shape, init=init, learn=learn)
+            self.spec.params.setdefault(param.name, param if len(shape) > 1 else replace(param, l1=0, l2=0))
+            return expr.leaf("param", param.name, shape)
+
+        unfold: Callable[[Sequence[Expr]], dict[str, Expr]]
+        if (pipeline is None) != (name in self.supplied):
+            fix = f'pass plugins={{"{name}": ...}}, or write its stages' if pipeline is None else "leave out one"
+            raise Mistake(node.children[0], f"net '{name}' needs either stages or a module from Python; {fix}")
+        if pipeline is None:
+            given = self.supplied[name]
+            if common.init is not None:
+                raise Mistake(named["init"], "a module from Python brings its own starting values")
+            params = {short: declare(short, shape, None, learns) for short, (shape, learns) in given.learns.items()}
+            self.spec.nets[name], unfold = None, functools.partial(given.unfold, params)
+        else:
+            unfold = Pipeline(name, read_pipeline(pipeline, self.scope), declare, self.spec)
+
+        def call(args: list[Expr]) -> Expr:
+            found = unfold(args)
+            for short, value in found.items():
+                self.spec.readouts.setdefault(f"{name}.{short}".rstrip("."), value)
+            return found[""]
+
+        self.scope.nets[name] = call
 
     def _scalar(self, node: Node, what: str) -> Expr:
         value = self.scope.expression(node)
@@ -190,7 +252,7 @@ class _Checker:
             advice = "; to regularise parameters, use penalty" if value.params else ""
             raise Mistake(body, f"this term involves no modelled layer, so it would cancel against Z{advice}")
         if name:
-            self.scope.declare(str(name), value, name)
+            self._name(name, value)
         self.spec.terms.append(Formula(text=self.statement.text, place=self.statement.start, summand=value))
 
     def _penalty(self, node: Node, options: Node | None) -> None:
@@ -257,6 +319,7 @@ class _Checker:
         _, named = split_arguments(options, tuple(SETTINGS), "train")
         if not named:
             raise Mistake(node, "name a setting, as in train with method=cd")
+        self.spec.train_place = self.statement.start
         for key, value in named.items():
             if key in self.spec.train:
                 raise Mistake(value, f"'{key}' is given twice")
@@ -273,4 +336,4 @@ class _Checker:
         word = spelled(node)
         if word in self.scope.failed:
             raise AlreadyReported
-        return word if word and word not in self.const_names else self.scope.number(node, key)
+        return word if word and word not in self.const_names else self.scope.constant(node, key).tolist()

@@ -33,7 +33,7 @@ def degree(root: Expr, layers: Collection[str]) -> float:
             return 1
         if x.op in LINEAR or (x.op == "div" and degrees[1] == 0):
             return max(degrees)
-        if x.op in ("mul", "einsum"):
+        if x.op in ("mul", "einsum", "conv"):
             return sum(degrees)
         if x.op == "pow" and (power := whole_power(x)):
             return degrees[0] * float(power)

@@ -232,3 +232,13 @@ def matmul(a: Expr, b: Expr) -> Expr:
 def symmetric(weight: Expr, block: int) -> Expr:
     """The symmetric part of a square matrix, with diagonal blocks of that size zeroed."""
     return node("symmetric", [weight], weight.shape, block)
+
+
+def conv(x: Expr, weight: Expr, stride: int, padding: int) -> Expr:
+    """The cross-correlation of [channels, ...] with [outputs, channels, k, ...]."""
+    if len(x.shape) + 1 != len(weight.shape) or x.shape[0] != weight.shape[1]:
+        raise ShapeError(f"a kernel of shape {show(weight.shape)} cannot take shape {show(x.shape)}")
+    extent = [(n + 2 * padding - k) // stride + 1 for n, k in zip(x.shape[1:], weight.shape[2:], strict=True)]
+    if min(extent) < 1:
+        raise ShapeError(f"a kernel of {weight.shape[2]} does not fit in shape {show(x.shape)}")
+    return node("conv", [x, weight], (weight.shape[0], *extent), (stride, padding))

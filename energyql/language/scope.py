@@ -1,6 +1,6 @@
 """Names, and the meaning of an expression's syntax tree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,13 +58,17 @@ def split_arguments(
 class Scope:
     def __init__(self) -> None:
         self.values: dict[str, Expr] = {}
+        self.nets: dict[str, Callable[[list[Expr]], Expr]] = {}
         self.failed: set[str] = set()
 
-    def declare(self, name: str, value: Expr, where: Node | Token) -> None:
+    def check_new(self, name: str, where: Node | Token) -> None:
         if not all(part.isidentifier() for part in name.split(".")):
             raise Mistake(where, f"'{name}' is not a valid name")
-        if name in self.values:
+        if name in self.values or name in self.nets:
             raise Mistake(where, f"'{name}' is already declared")
+
+    def declare(self, name: str, value: Expr, where: Node | Token) -> None:
+        self.check_new(name, where)
         self.values[name] = value
 
     def look_up(self, name: str, where: Node | Token) -> Expr:
@@ -72,6 +76,8 @@ class Scope:
             return self.values[name]
         if self.failed.intersection([name, name.split(".")[0], *name.split("_")]):
             raise AlreadyReported
+        if name in self.nets:
+            raise Mistake(where, f"'{name}' is a net; call it, as in {name}(x)")
         hint = suggest(name, self.values)
         raise Mistake(where, f"'{name}' is not declared{hint if '?' in hint else '; declare it on an earlier line'}")
 
@@ -170,8 +176,14 @@ class Scope:
 
     def _call(self, node: Node) -> Expr:
         name, arguments = node.children
+        if name in self.failed:
+            raise AlreadyReported
+        if name in self.nets:
+            if not (given := split_arguments(arguments, (), f"'{name}'")[0]):
+                raise Mistake(name, f"a net needs an argument, as in {name}(x)")
+            return self.nets[name]([self.expression(argument) for argument in given])
         if name not in FUNCTIONS:
-            raise Mistake(name, f"unknown function '{name}'{suggest(name, FUNCTIONS)}")
+            raise Mistake(name, f"unknown function '{name}'{suggest(name, [*self.nets, *FUNCTIONS])}")
         function = FUNCTIONS[name]
         positional, named = split_arguments(arguments, function.keywords, name)
         if not function.least <= len(positional) <= function.most:

@@ -8,10 +8,13 @@ from typing import Any
 from energyql.errors import suggest
 from energyql.language.spec import Spec
 
-METHODS = ("pcd", "cd", "pt", "ptt", "exact", "pseudolikelihood")
+METHODS = ("pcd", "cd", "pt", "ptt", "exact", "pseudolikelihood", "score_matching", "denoising")
+# The methods that run no chains.
+CHAINLESS = METHODS[-3:]
 PRETRAINING = ("greedy", "dbm", "none", "only")
 OPTIMIZERS = ("sgd", "adam")
-KERNELS = ("gibbs", "enumeration", "discrete_langevin", "mala", "hmc")
+GRADIENT_KERNELS = ("langevin", "mala", "hmc", "nuts")
+KERNELS = ("gibbs", "enumeration", "discrete_langevin", *GRADIENT_KERNELS)
 
 
 class SettingError(Exception):
@@ -44,9 +47,24 @@ def _words(key: str, value: Any, choices: tuple[str, ...]) -> list[str]:
 
 
 def _frozen(value: Any, spec: Spec) -> list[str]:
-    names = _words("parameter", value, (*spec.params, *spec.layers, *spec.weights))
+    names = _words("parameter", value, (*spec.params, *spec.layers, *spec.weights, *spec.nets))
     tied = {param for name in names if name in spec.weights for param in spec.weights[name].params}
-    return [name for name, param in spec.params.items() if name in names or name in tied or param.layer in names]
+    return [name for name, param in spec.params.items() if name in tied or {name, param.layer, param.net} & {*names}]
+
+
+def _levels(value: Any, _: Spec) -> list[float]:
+    listed = value.tolist() if hasattr(value, "tolist") else value
+    levels = [_amount("a noise level", level) for level in (listed if isinstance(listed, list | tuple) else [listed])]
+    if not levels:
+        raise SettingError("levels needs at least one noise level")
+    return sorted(levels, reverse=True)
+
+
+def _noise(value: Any, spec: Spec) -> str:
+    layer = spec.layers[_word("input layer", value, spec.named("input"))]
+    if layer.unit != "real" or layer.size != 1:
+        raise SettingError(f"the noise level needs an input of one real unit, as in input {layer.name}: real")
+    return layer.name
 
 
 def _pretraining(value: Any, _: Spec) -> list[str]:
@@ -70,4 +88,9 @@ SETTINGS: dict[str, Callable[[Any, Spec], Any]] = {
     "generative": lambda value, _: _amount("generative", value, strict=False),
     "predict": lambda value, spec: _words("visible layer", value, spec.named("visible")),
     "freeze": _frozen,
+    "buffer": lambda value, _: count("buffer", value),
+    "restart": lambda value, _: min(1.0, _amount("restart", value, strict=False)),
+    "smoothing": lambda value, _: _amount("smoothing", value, strict=False),
+    "noise": _noise,
+    "levels": _levels,
 }

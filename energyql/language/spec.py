@@ -104,12 +104,13 @@ class Param:
     name: str
     shape: Shape
     place: Place
-    # None is zero for a layer's parameter and small noise for any other.
+    # None is zero for a layer's or a net's parameter, and small noise for any other.
     init: Expr | Normal | None = None
     learn: bool = True
     l1: float = 0.0
     l2: float = 0.0
     layer: str | None = None
+    net: str | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -187,9 +188,14 @@ class Spec:
     terms: list[Term] = field(default_factory=list)
     # Each coupling's weight by name, in its documented shape.
     weights: dict[str, Expr] = field(default_factory=dict)
+    # Each net that is called: a pipeline's first argument, or None for one from Python.
+    nets: dict[str, Expr | None] = field(default_factory=dict)
+    # What `infer` can read besides layers: lets, named terms and the stages of nets.
+    readouts: dict[str, Expr] = field(default_factory=dict)
     penalties: list[Penalty] = field(default_factory=list)
     kernels: dict[str, tuple[str, Place]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
+    train_place: Place = Place(1, 1)  # noqa: RUF009 - a tuple
 
     def named(self, *roles: str) -> tuple[str, ...]:
         return tuple(name for name, layer in self.layers.items() if layer.role in roles)

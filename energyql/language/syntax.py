@@ -21,7 +21,8 @@ class Node(Tree[Any]):
     children: list[Any]
 
 
-KEYWORDS = ("const", "visible", "hidden", "input", "couple", "param", "let", "energy", "penalty", "sample", "train")
+ROLES = ("visible", "hidden", "input")
+KEYWORDS = ("const", *ROLES, "couple", "param", "net", "let", "energy", "penalty", "sample", "train")
 _TEXT_OR_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|#.*""")
 _NEW_STATEMENT = re.compile(rf"\s*({'|'.join(KEYWORDS)})\s+\w")
 _DECLARED_NAME = re.compile(r"\s*\w+\s+(\w+)")
@@ -35,6 +36,8 @@ _WORDS = {
     "RPAR": "')'",
     "RSQB": "']'",
     "LSQB": "'['",
+    "LPAR": "'('",
+    "VBAR": "'|'",
     "STAR": "an operator",
     "_AS": "'as'",
     "_WITH": "'with'",
@@ -85,12 +88,15 @@ def _parser() -> Lark:
 
 
 def statements(source: str) -> Iterator[Statement]:
-    """Split text into statements. One goes on while a bracket is open."""
+    """Split text into statements. One goes on while a bracket is open, and across a line break at a `|`."""
     pending: list[str] = []
     depth = first = 0
+    piped = False
     for number, line in enumerate(source.split("\n"), start=1):
         code = _TEXT_OR_COMMENT.sub(lambda found: '""' if found[1] else "", line)
-        if pending and (depth <= 0 or _NEW_STATEMENT.match(code)):
+        goes_on = depth > 0 or piped or code.lstrip().startswith("|")
+        piped = code.rstrip().endswith("|") if code.strip() else piped
+        if pending and (not goes_on or _NEW_STATEMENT.match(code)):
             yield Statement("\n".join(pending), first)
             pending, depth = [], 0
         if pending or code.strip():
@@ -119,8 +125,6 @@ def _explain(error: UnexpectedInput, source: str) -> Mistake:
     place = Place(error.line, error.column)
     if not source[:position].strip() and not (isinstance(error, UnexpectedToken) and error.token.type == "$END"):
         word = re.split(r"[\s:=\[(]", source.strip())[0] or source.strip()[0]
-        if word == "net":
-            return Mistake(place, "networks ('net') are not supported in this version")
         return Mistake(place, f"unknown statement '{word[:40]}'{suggest(word, KEYWORDS)}")
     for habit, advice in _HABITS.items():
         if habit in source[max(0, position - len(habit) + 1) : position + len(habit)]:
@@ -135,6 +139,8 @@ def _explain(error: UnexpectedInput, source: str) -> Mistake:
         accepts -= {"NAME", "LSQB"}
     if "STAR" in accepts:
         accepts -= {"LSQB"}
+    if accepts != {"LPAR"}:
+        accepts -= {"LPAR"}
     expected = " or ".join(words for terminal, words in _WORDS.items() if terminal in accepts)
     if error.token.type == "$END":
         end = Place(error.token.end_line or 1, error.token.end_column or 1)

@@ -1,11 +1,12 @@
 """Philox4x32-10 (Salmon, Moraes, Dror, Shaw 2011). A draw depends on its key and counter, never on the thread."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from energyql.ops.simd import FLOATS, INTS, LANES, Lanes, kernel, primitive, repeat, store
+from energyql.ops.simd import FLOATS, INTS, LANES, Lanes, fma, kernel, load, log, primitive, repeat, splat, sqrt, store
 
 BLOCK = 4 * LANES
 _WIDE = ir.VectorType(ir.IntType(64), LANES)
@@ -66,6 +67,22 @@ def fill_uniform(out: Any, count: int, key: int, first: int, chain: int, sweep: 
         store(out, start + LANES, b)
         store(out, start + 2 * LANES, c)
         store(out, start + 3 * LANES, d)
+
+
+@kernel
+def fill_normal(out: Any, count: int, key: int, chain: int, sweep: int, purpose: int) -> None:
+    """Write `count` standard normals, rounded up to whole blocks, by Box and Muller's method."""
+    fill_uniform(out, count, key, 0, chain, sweep, purpose)
+    for start in range(0, count, 2 * LANES):
+        radius, half = sqrt(log(load(out, start)) * -2.0), (load(out, start + LANES) - 0.5) * math.pi
+        # Taylor's series converge quickly on half the angle.
+        square, sine, cosine = half * half, splat(1.0), splat(1.0)
+        for n in range(12, 0, -2):
+            sine = fma(sine * square, -1.0 / (n * (n + 1)), 1.0)
+            cosine = fma(cosine * square, -1.0 / (n * (n - 1)), 1.0)
+        sine = sine * half
+        store(out, start, radius * (cosine * cosine - sine * sine))
+        store(out, start + LANES, radius * sine * cosine * 2.0)
 
 
 @kernel

@@ -104,14 +104,26 @@ def lane_numbers(builder: Any, first: Any) -> Any:
     return builder.fadd(first, ir.Constant(FLOATS, [float(lane) for lane in range(LANES)]))
 
 
-@primitive(Lanes)
-def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+
+
+fma = primitive(Lanes)(multiply_add)
 
 
 @primitive(Lanes)
 def sqrt(builder: Any, x: Any) -> Any:
     return _call(builder, "llvm.sqrt.v16f32", FLOATS, x)
+
+
+@primitive(Lanes)
+def sin(builder: Any, x: Any) -> Any:
+    return _call(builder, "llvm.sin.v16f32", FLOATS, x)
+
+
+@primitive(Lanes)
+def cos(builder: Any, x: Any) -> Any:
+    return _call(builder, "llvm.cos.v16f32", FLOATS, x)
 
 
 @primitive(Lanes)
@@ -160,20 +172,36 @@ def exp(builder: Any, x: Any) -> Any:
     def constant(value: float) -> Any:
         return ir.Constant(FLOATS, [value] * LANES)
 
-    def multiply_add(a: Any, b: Any, c: Any) -> Any:
-        return _call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
-
     for comparison, bound in ((">", constant(-80.0)), ("<", constant(80.0))):
         x = builder.select(builder.fcmp_ordered(comparison, x, bound), x, bound)
     # Adding 1.5 * 2^23 rounds x / log 2 to a whole number, which lands in the low bits.
-    shifted = multiply_add(x, constant(1.4426950408889634), constant(12582912.0))
+    shifted = multiply_add(builder, x, constant(1.4426950408889634), constant(12582912.0))
     whole = builder.fsub(shifted, constant(12582912.0))
-    rest = multiply_add(whole, constant(-math.log(2)), x)
+    rest = multiply_add(builder, whole, constant(-math.log(2)), x)
     series = constant(_EXP_SERIES[-1])
     for coefficient in _EXP_SERIES[-2::-1]:
-        series = multiply_add(series, rest, constant(coefficient))
+        series = multiply_add(builder, series, rest, constant(coefficient))
     exponent = builder.shl(builder.bitcast(shifted, INTS), ir.Constant(INTS, [23] * LANES))
     return builder.bitcast(builder.add(builder.bitcast(series, INTS), exponent), FLOATS)
+
+
+@primitive(types.UniTuple(Lanes, 2))
+def _split(builder: Any, x: Any) -> Any:
+    """A positive x as m 2^e, with m between the roots of 1/2 and of 2."""
+    bits, root_half, places = builder.bitcast(x, INTS), *(ir.Constant(INTS, [n] * LANES) for n in (0x3F3504F3, 23))
+    exponent = builder.ashr(builder.sub(bits, root_half), places)
+    return builder.bitcast(builder.sub(bits, builder.shl(exponent, places)), FLOATS), builder.sitofp(exponent, FLOATS)
+
+
+@kernel
+def log(x: Any) -> Any:
+    """By the series of artanh, to float32's precision."""
+    mantissa, exponent = _split(x)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    square = s * s
+    series = fma(fma(fma(fma(square, 2 / 9, 2 / 7), square, 2 / 5), square, 2 / 3), square, 2.0)
+    finite = if_less(x, math.inf, fma(exponent, math.log(2), series * s), x)
+    return if_less(0.0, x, finite, if_equal(x, 0.0, -math.inf, math.nan))
 
 
 @primitive(types.void)

@@ -56,3 +56,7 @@ def pool(wanted: int) -> Iterator[bool]:
 def zeros(*shape: int) -> NDArray[np.float32]:
     """A float32 array that starts on a cache line, as torch's do and NumPy's need not."""
     return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()
+
+
+def empty(*shape: int) -> NDArray[np.float32]:
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()

@@ -7,13 +7,16 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from energyql.language.spec import Spec, Term
+from energyql.language.settings import GRADIENT_KERNELS
+from energyql.language.spec import Formula, Spec, Term
 from energyql.planning import schemes
 from energyql.planning.lowering import lower
 from energyql.planning.schemes import Scheme
 from energyql.planning.terms import child_of, products, term_degree
 
 _MOST_CANDIDATES = 10
+# Continuous units up to which chains can jump between modes, and a likelihood is cheap to estimate.
+_NARROW = 32
 
 
 @dataclass(frozen=True)
@@ -108,11 +111,14 @@ class Layout:
     def blocks(self) -> list[Block]:
         """In sweep order. The first is the one to sum out, so a sweep redraws it before anything reads it."""
         groups: list[list[str]] = []
-        rest = []
+        rest: list[Block] = []
         for name in itertools.chain(*self.components(self.free)):
             scheme = self.scheme(name)
             if not (self.summable(name) and scheme.kernel == "gibbs"):
-                rest.append(Block((name,), scheme.kernel, scheme.reason))
+                # Layers that follow a gradient move together.
+                same = [b for b in rest if b.kernel == scheme.kernel and b.kernel in GRADIENT_KERNELS]
+                layers, reason = (*same[0].layers, name) if same else (name,), same[0].reason if same else scheme.reason
+                rest = [*(block for block in rest if block not in same), Block(layers, scheme.kernel, reason)]
             elif group := next((group for group in groups if self.neighbours[name].isdisjoint(group)), None):
                 group.append(name)
             else:
@@ -129,6 +135,34 @@ class Layout:
         """The block that training sums out of its chains."""
         first = self.blocks[:1]
         return first[0].layers if first and first[0].kernel == "gibbs" and self.summable(first[0].layers[0]) else ()
+
+    @functools.cached_property
+    def sliding(self) -> tuple[str, ...]:
+        """The layers whose kernel follows the gradient."""
+        return tuple(name for block in self.blocks if block.kernel in GRADIENT_KERNELS for name in block.layers)
+
+    @functools.cached_property
+    def collapsed(self) -> tuple[str, ...]:
+        """The summed block, if it is discrete and the only other one follows the gradient, which then sums it out."""
+        simple = all(self.spec.layers[name].switch and not self.curved((name,)) for name in self.summed)
+        return self.summed if simple and len(self.blocks) == 2 and self.sliding else ()
+
+    @functools.cached_property
+    def neural(self) -> bool:
+        """Whether a net decides where the layers that follow the gradient go."""
+        formulas = [t for name in self.sliding for t in self.touching[name] if isinstance(t, Formula)]
+        return any(self.spec.params[name].net for term in formulas for name in term.summand.params)
+
+    @functools.cached_property
+    def narrow(self) -> bool:
+        return sum(self.spec.layers[name].size for name in self.sliding) <= _NARROW
+
+    def curved(self, names: tuple[str, ...]) -> list[Term]:
+        """The terms that are not affine in those layers together."""
+        if ("curved", names) not in self.derived:
+            self.derived["curved", names] = [term for term in self.terms if term_degree(term, names) > 1]
+        found: list[Term] = self.derived["curved", names]
+        return found
 
     def elimination(self, units: Mapping[str, int] | None = None) -> Elimination | None:
         """The exact sum with the fewest states, given how many units of partly observed layers are free."""
@@ -160,3 +194,13 @@ class Layout:
         layers = [self.spec.layers[name] for name in names]
         small = sum(layer.size for layer in layers) <= schemes.LARGEST_JOINT
         return small and all(layer.normal for layer in layers) and all(term_degree(t, names) <= 2 for t in self.terms)
+
+
+def integrable(layout: Layout) -> tuple[Layout, Elimination] | None:
+    """If at most two continuous units stand in the way of an exact sum: the layout given them, and that sum."""
+    if not 0 < sum(layout.spec.layers[name].size for name in layout.sliding) <= 2:
+        return None
+    rest = [name for name in (*layout.free, *layout.barren) if name not in layout.sliding]
+    given = layout.structure.layout(rest, layout.barren)
+    plan = given.elimination()
+    return (given, plan) if plan and plan.log_states <= 8 else None

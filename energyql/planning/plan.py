@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from energyql.errors import TrainingError
 from energyql.language.expr import Expr
+from energyql.language.settings import CHAINLESS
 from energyql.language.spec import Coupling
 from energyql.planning import pretraining
 from energyql.planning.depth import is_belief_network, not_multilinear
-from energyql.planning.layout import Block, Structure
+from energyql.planning.layout import Block, Structure, integrable
 from energyql.planning.pretraining import Shallow
 from energyql.planning.proper import refuse_improper
 from energyql.planning.terms import Bias, products
@@ -25,6 +27,11 @@ _NEGATIVE = {
     "pt": "parallel tempering",
     "ptt": "chains that swap with frozen copies of the model",
     "exact": "the exact sum over all states",
+}
+_CHAINLESS = {
+    "pseudolikelihood": "each unit's likelihood given the others",
+    "score_matching": "matching the gradient of the log density",
+    "denoising": "pointing the gradient from noisy rows back to the data",
 }
 
 
@@ -110,24 +117,58 @@ def _pretraining_stage(shallow: Shallow, kind: str, share: float) -> Stage:
     return Stage(method, shallow.lower + shallow.upper, reason, share=share, shallow=shallow)
 
 
+def check_settings(structure: Structure, settings: Mapping[str, Any]) -> None:
+    """Refuse a method that would be wrong for the model."""
+    spec, method = structure.spec, settings.get("method")
+    if method != "denoising" and (key := next((key for key in ("noise", "levels") if key in settings), None)):
+        raise TrainingError(f"{key} is a setting of method=denoising")
+    if method not in ("score_matching", "denoising"):
+        return
+    if len(settings.get("levels", ())) > 1 and "noise" not in settings:
+        raise TrainingError(
+            "several levels need an input that tells the net which; write input sigma: real, noise=sigma"
+        )
+    modelled = [spec.layers[name] for name in spec.named("visible") if name not in settings.get("predict", ())]
+    for layer in modelled:
+        if layer.kind.discrete:
+            fix = f"make it an input, name it in predict={layer.name}, or use method=pcd"
+            raise TrainingError(
+                f"{method} follows gradients, and the {layer.unit} layer '{layer.name}' has none; {fix}"
+            )
+    elimination = structure.layout(spec.named("hidden")).elimination()
+    if not modelled or not elimination or elimination.log_states > LISTED_IN_TRAINING:
+        raise TrainingError(f"{method} needs a continuous visible layer, and hidden ones that can be summed out")
+
+
+def _negative_phase(structure: Structure, settings: Mapping[str, Any]) -> str:
+    spec, method = structure.spec, settings.get("method", "pcd")
+    layout = structure.layout(spec.modelled)
+    kind = "Langevin chains with momentum" if layout.neural and not spec.kernels else "chains"
+    if method == "pcd" and layout.sliding and ("buffer" in settings or (layout.neural and not layout.narrow)):
+        return f"persistent {kind} from a replay buffer, a few of which restart from noise"
+    if method == "pcd" and layout.sliding and layout.narrow:
+        return f"persistent {kind}, which in so few dimensions need no replay buffer and jump between modes"
+    return (
+        "one persistent chain for each row's inputs" if method == "pcd" and spec.named("input") else _NEGATIVE[method]
+    )
+
+
 def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
     """The training stages under those keywords of `fit`."""
     spec, kind = structure.spec, pretraining.deep_kind(structure)
     asked, method = settings.get("pretrain", ()), settings.get("method", "pcd")
     positive, why = positive_phase(structure, settings.get("posterior"))
-    if method == "pseudolikelihood":
-        reason = f"each unit's likelihood given the others needs no chains: {why}"
+    if method in CHAINLESS:
+        reason = f"{_CHAINLESS[method]} needs no chains: {why}"
     else:
-        per_row = method == "pcd" and spec.named("input")
-        chains = "one persistent chain for each row's inputs" if per_row else _NEGATIVE[method]
-        reason = f"maximum likelihood with {chains}: {why}"
+        reason = f"maximum likelihood with {_negative_phase(structure, settings)}: {why}"
     if predict := settings.get("predict"):
         reason += f"; the loss is mainly -log p({', '.join(predict)} | the rest)"
     # Pretraining would replace weights that the user fixed or chose.
     chosen = {name for name, param in spec.params.items() if not param.learn or isinstance(param.init, Expr)}
     frozen = chosen.union(settings.get("freeze", ()))
     shallows = []
-    if kind and "none" not in asked and (asked or method not in ("exact", "pseudolikelihood")):
+    if kind and "none" not in asked and (asked or method not in ("exact", *CHAINLESS)):
         corrected = "dbm" in asked or (kind == "dbm" and "greedy" not in asked)
         shallows = pretraining.shallow_models(structure, corrected, settings.get("predict", ()))
         if not asked and any(frozen.intersection(shallow.weights) for shallow in shallows):
@@ -157,6 +198,10 @@ class Plan:
         _ = structure.layout(spec.modelled, ()).blocks if spec.kernels else None
         given_data = structure.layout(spec.named("hidden"))
         self.posterior = given_data.blocks
+        try:
+            check_settings(structure, spec.train)
+        except TrainingError as error:
+            raise spec.error((spec.train_place, str(error))) from None
         self.stages = stages(structure, spec.train)
         self.summed_out = layout.summed
         elimination = layout.elimination()
@@ -165,6 +210,8 @@ class Plan:
         elif elimination and elimination.log_states <= 20:
             listed = ", ".join(elimination.enumerated)
             self.partition = f"exact where affordable, over 2^{elimination.log_states:.3g} states of {listed}"
+        elif integrable(layout):
+            self.partition = f"by quadrature over {', '.join(layout.sliding)}"
         else:
             self.partition = "estimated by forward and reverse annealing, as no small set of layers can be listed"
 

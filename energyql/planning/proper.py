@@ -14,7 +14,7 @@ def _bounded(x: Expr, layer: str, known: dict[Expr, bool]) -> bool:
     if layer not in x.layers or x.op in ("sin", "cos", "tanh", "sigmoid"):
         return True
     if x not in known:
-        keeps = x.op in (*LINEAR, "mul", "einsum", "abs", "exp", "softplus", "relu", "silu")
+        keeps = x.op in (*LINEAR, "mul", "einsum", "conv", "abs", "exp", "softplus", "relu", "silu")
         known[x] = keeps and all(_bounded(arg, layer, known) for arg in x.args)
     return known[x]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from energyql.language.degree import whole_power
 from energyql.language.expr import REARRANGING, Array, Expr
+from energyql.language.settings import GRADIENT_KERNELS
 from energyql.language.spec import Coupling, Formula, Layer, Spec, Term
 from energyql.planning import graph
 from energyql.planning.terms import term_degree
@@ -124,7 +125,7 @@ def _overridden(scheme: Scheme, layer: Layer, spec: Spec) -> Scheme:
         refusal = "it has too many states"
     elif kernel == "discrete_langevin" and not layer.kind.discrete:
         refusal = f"its {layer.unit} units are continuous"
-    elif kernel in ("langevin", "mala", "hmc", "nuts") and layer.kind.discrete:
+    elif kernel in GRADIENT_KERNELS and layer.kind.discrete:
         refusal = f"its {layer.unit} units are discrete, so E has no gradient to follow"
     if refusal:
         raise spec.error((place, f"kernel={kernel} would be wrong for '{layer.name}': {refusal}"))

@@ -68,6 +68,8 @@ def products(term: Term) -> int:
     while waiting:
         x = waiting.pop()
         count += 100 * x.size + (max(arg.size for arg in x.args) if x.op == "einsum" else 0)
+        count += x.size * x.args[1].size // x.shape[0] if x.op == "conv" else 0
+        count += sum(arg.size for arg in x.args) if x.op == "call" else 0
         waiting += [arg for arg in set(x.args) - seen if arg.layers]
         seen.update(x.args)
     return count

@@ -12,6 +12,7 @@ from energyql.errors import EnergyQLError
 from energyql.sampling.annealing import Starts
 from energyql.sampling.equilibrium import equilibrated, mixing_sweeps, warn_unmixed
 from energyql.sampling.modes import initialised, scattered, started_from
+from energyql.sampling.nuts import Nuts
 from energyql.sampling.sweep import Sweep, draw_children, draw_factorised
 from energyql.sampling.tempering import from_reservoir
 
@@ -64,12 +65,16 @@ def final_states(
         held = initialised(inner, held, init, generator)
         init = dict(Sweep(inner, held, generator).run(inner, held, _SWEEPS_A_LEVEL)) | dict(init)
     state = initialised(target, state, init, generator)
-    sweeps: dict[bool, Sweep] = {}
+    # Denoising learns the shares of modes only at high noise, so below that chains must take short steps and stay.
+    denoised = any(f"levels/{name}" in state.energy.hints for name in levels[0][1]) and not state.energy.spec.kernels
+    sweeps, swaps = dict[bool, Sweep](), {"hmc": "mala"} if denoised else {}
     for temperature, inputs in levels:
         level, state = replace(target, temperature=temperature), state.replace(inputs)
-        sweep = sweeps[level.greedy] = sweeps.get(level.greedy) or Sweep(level, state, generator)
+        sweep = sweeps[level.greedy] = sweeps.get(level.greedy) or Sweep(level, state, generator, swaps)
         if steps is not None or (scheduled and not level.greedy):
-            state = _swept(level, state, sweep, _SWEEPS_A_LEVEL if steps is None else steps)
+            sweep.readapt()
+            usual = _SWEEPS_A_LEVEL * (10 if target.layout.sliding else 1)
+            state = _swept(level, state, sweep, usual if steps is None else steps)
         elif level.greedy:
             state = _descended(level, state, sweep)
         else:
@@ -105,11 +110,18 @@ def long_chains(
     target: Target, state: State, draws: int, warmup: int, generator: torch.Generator, starts: Starts
 ) -> dict[str, Tensor]:
     """Layer name to [chains, draws, shape]. Chains start apart, so that R-hat can see a mode that traps some."""
-    sweep = Sweep(target, state, generator)
+    chosen = not state.energy.spec.kernels.keys().isdisjoint(target.layout.sliding)
+    sweep = Sweep(target, state, generator, {} if chosen else {"hmc": "nuts"})
     sets = [dict(scattered(target, state, generator)), dict(draw_factorised(target, state, generator)), *starts]
     state = started_from(target, state, sets[: state.rows], sweep)
     state = sweep.run(replace(target, adapt=True), state, warmup)
     names = [name for name in state.energy.spec.modelled if name in (*target.layout.free, *target.layout.barren)]
+    kernel = sweep.kernels[0] if len(sweep.kernels) == 1 else None
+    if isinstance(kernel, Nuts):
+        visited = draw_children(
+            target.repeat(draws), kernel.visit(target, state, sweep.aux[0], generator, draws), generator
+        )
+        return {name: visited[name].unflatten(0, (state.rows, draws)) for name in names}
     trace = {name: state[name].new_empty(state.rows, draws, *state[name].shape[1:]) for name in names}
     for draw in range(draws):
         state = draw_children(target, sweep.run(target, state, 1), generator)

@@ -19,6 +19,7 @@ from energyql.sampling.tempering import RUNGS, first_ladder, temper
 _PROBING, _ANNEALING, _RUNNING = 6e5, 2e6, 1e7
 _FEWEST_SWEEPS, _MOST_SWEEPS = 16, 8192
 _PROBE_ROWS = 32
+_FROM_NOISE = 200
 
 
 def warn_unmixed(why: str) -> None:
@@ -86,6 +87,11 @@ def equilibrated(
     steps, mixed = mixing_sweeps(target, state, sweep, starts)
     if mixed:
         return sweep.run(many, draw_factorised(many, blank, generator), max(steps, min(2 * steps, affordable)))
+    if target.layout.neural and not target.layout.narrow:
+        # Annealing stands no chance here, and training taught the net to lead chains down from noise.
+        warn_unmixed(f"they remember their starts after {steps} sweeps")
+        start = sweep.run(replace(many, adapt=True), draw_factorised(many, blank, generator), _FROM_NOISE // 2)
+        return sweep.run(many, start, _FROM_NOISE // 2)
     each = sweep.cost(target, 1024) / 1024
     chains = int(min(4096, max(8, min(64, _ANNEALING / 256 / each), _ANNEALING / 2048 / each)))
     annealer = Annealer(target, state, generator, max(8, chains // state.rows))

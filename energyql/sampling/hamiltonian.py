@@ -1,93 +1,147 @@
-"""Batched HMC and MALA for continuous layers. Trajectories reflect at bounds, which keeps the draws exact."""
+"""Batched HMC, MALA and Langevin for continuous layers, with an adapted step, metric and length of trajectory."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from energyql import ops
-from energyql.energy.state import State, align, row_sum
+from energyql.energy.state import State, align
 from energyql.energy.target import Target
 from energyql.energy.terms import slope
-from energyql.energy.units.continuous import Continuous
-from energyql.errors import EnergyQLError
-from energyql.sampling.kernel import Aux, Kernel, adapt_step, metropolis
+from energyql.sampling.chart import Chart
+from energyql.sampling.kernel import Aux, Kernel
+from energyql.sampling.landscape import Flight, Gait, Landscape, displaced
+from energyql.sampling.metric import first_metric, learn_metric
+from energyql.sampling.taped import landscape
 
-
-def _reflect(position: Tensor, momentum: Tensor, low: Tensor | None, high: Tensor | None) -> tuple[Tensor, Tensor]:
-    if low is None:
-        return position, momentum
-    if high is None:
-        return low + (position - low).abs(), torch.where(position < low, -momentum, momentum)
-    phase = (position - low) % (2 * (high - low))
-    back = phase > high - low
-    return torch.where(back, 2 * high - low - phase, low + phase), torch.where(back, -momentum, momentum)
+_MOST_LEAPS = 64
+# For that many steps each chain tunes a step size of its own, which finds the scale however far off it is.
+_SEARCHING = 24
+# Steps in one compiled call, which cannot be interrupted.
+_MOST_LEAPS_A_CALL = 2048
 
 
 class Hamiltonian(Kernel):
-    leaps, wanted = 10, 0.8
+    """The `summed` layers are summed out while the others move, and are then drawn given them."""
+
+    wanted = 0.8
+    gait = Gait(turns=1, leaps=1, log_step=0.0, jitter=0.7, shrink=5.0)
+
+    def __init__(self, layers: tuple[str, ...], summed: tuple[str, ...] = ()) -> None:
+        super().__init__(layers)
+        self.summed = summed
 
     def init(self, target: Target, state: State) -> Aux:
-        unit = state.unit(self.layers[0])
-        if not isinstance(unit, Continuous):
-            raise EnergyQLError(
-                f"no built-in kernel knows the values of the unit '{unit.layer.unit}'; supply one as a plugin"
-            )
-        low, high = unit.layer.bounds or (0, 1)
-        scale = state.like.new_full((1, *unit.layer.shape), high - low)
-        return {"log_step": state.like.new_full((), -2.0), "adapted": state.like.new_zeros(()), "scale": scale}
+        spread = Chart(state, self.layers).broad()[1]
+        first = {"log_stride": torch.tensor(-1 - math.log(spread.shape[1]) / 4), "adapted": torch.zeros(())}
+        return first | first_metric(spread)
 
-    def _potential(self, target: Target, state: State, position: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            probe = position.detach().requires_grad_()
-            potential = target.potential(state.probe({self.layers[0]: probe}), near=self.layers)
-            return potential.detach().double(), slope(potential, probe, False)
+    def leaps(self, aux: Aux) -> int:
+        """Enough for a quarter of a turn, on average, in the widest direction."""
+        length = 2.2 * max(1.0, float(aux["reach"]))
+        return min(_MOST_LEAPS, math.ceil(length * math.exp(-float(aux["log_stride"]))))
+
+    def run(self, target: Target, state: State, aux: Aux, generator: torch.Generator, steps: int) -> State:
+        if not steps:
+            return state
+        if target.greedy:
+            return super().run(target, state, aux, generator, steps)
+        land = landscape(target, state, self.layers, self.summed)
+        return self.arrived(
+            target, state, self.advance(land, land.chart.point(state), aux, generator, steps), generator
+        )
+
+    def arrived(self, target: Target, state: State, point: Tensor, generator: torch.Generator) -> State:
+        state = Chart(state, self.layers).placed(state, point, target.masks)
+        return state.replace({name: target.conditional(state, name).draw(generator) for name in self.summed})
+
+    def advance(self, land: Landscape, point: Tensor, aux: Aux, generator: torch.Generator, steps: int) -> Tensor:
+        while steps:
+            done, leaps = int(aux["adapted"]), self.leaps(aux)
+            # The metric learns from one pair of states a chain in each round, so few chains need many rounds.
+            turns = max(4 if leaps == 1 else 1, int(done * min(0.5, len(point) / 256))) if land.target.adapt else steps
+            turns = min(steps, turns, max(1, _MOST_LEAPS_A_CALL // leaps))
+            point, steps = self._round(land, point, aux, generator, turns, leaps), steps - turns
+        return point
+
+    def _round(
+        self, land: Landscape, point: Tensor, aux: Aux, generator: torch.Generator, turns: int, leaps: int
+    ) -> Tensor:
+        gait = self.gait._replace(turns=turns, leaps=leaps, log_step=float(aux["log_stride"]))
+        searching = land.target.adapt and float(aux["adapted"]) < _SEARCHING
+        gait = gait._replace(slack=0.0, gain=1.5, wanted=0.65) if searching else gait
+        factor = self.factor(land, aux)
+        flight = land.fly(point, factor, gait, generator)
+        if land.target.adapt:
+            self._adapt(aux, flight, turns, searching, land.free is None)
+        return displaced(point, factor, flight.position)
+
+    def factor(self, land: Landscape, aux: Aux) -> Tensor:
+        """The metric, with held cells unable to move."""
+        factor = aux["factor"]
+        return factor if land.free is None else (factor if factor.dim() == 2 else factor.norm(dim=2)) * land.free
+
+    def refusals(self, size: int) -> float:
+        """The share of proposals that the step size aims to have refused."""
+        return 1 - self.wanted
+
+    def _adapt(self, aux: Aux, flight: Flight, turns: int, searching: bool, whole: bool) -> None:
+        aux["adapted"] = aux["adapted"] + turns
+        if searching:
+            log_step = float(flight.log_step.median())
+        else:
+            # Refusals grow about as the cube of the step.
+            wanted, seen = self.refusals(flight.position.shape[1]), 1 - float(flight.chances.mean()) / turns
+            trust = min(1.0, max(0.03, flight.chances.numel() * turns / 256, 8 * turns / float(aux["adapted"])))
+            log_step = float(aux["log_stride"]) + trust * math.log(1.25 * wanted / (seen + 0.25 * wanted)) / 3
+        if whole or aux["factor"].dim() == 2:
+            log_step += learn_metric(aux, flight.position, flight.gradient - flight.first_gradient, whole)
+        aux["log_stride"] = torch.tensor(min(1.0, max(-40.0, log_step)))
 
     def step(self, target: Target, state: State, aux: Aux, generator: torch.Generator) -> State:
-        (name,) = self.layers
-        unit, start = state.unit(name), state.feature(name)
-        assert isinstance(unit, Continuous)
-        scale = aux["scale"] * target.masks[name] if name in target.masks else aux["scale"]
-        before, gradient = self._potential(target, state, start)
-        if target.greedy:
-            end = self._descend(target, state, before, gradient * scale**2, unit)
-            return state.replace({name: torch.where(end == start, state[name], unit.value(end))})
-        # Jitter breaks the resonance of a fixed trajectory length, and lets some steps through narrow places.
-        step = scale * align(
-            aux["log_step"].exp() * (0.2 + 1.3 * ops.uniform(before.to(start.dtype), generator)), start
-        )
-        momentum = torch.randn(start.shape, generator=generator, dtype=start.dtype, device=start.device)
-        kinetic, position, after, first_gradient = row_sum(momentum.square().double()) / 2, start, before, gradient
-        for _ in range(self.leaps):
-            momentum = momentum - step * gradient / 2
-            position, momentum = _reflect(position + step * momentum, momentum, *unit.support())
-            after, gradient = self._potential(target, state, position)
-            momentum = momentum - step * gradient / 2
-        log_ratio = before + kinetic - after - row_sum(momentum.square().double()) / 2
-        proposal = torch.where(position == start, state[name], unit.value(position))
-        kept, chance = metropolis(log_ratio, proposal, state[name], generator)
-        if target.adapt:
-            adapt_step(aux, chance, self.wanted, 1.0)
-            if state.rows >= 8:
-                # For a Gaussian, sqrt(spread of x / spread of the gradient) is its scale, settled or not.
-                seen = (start.std(0, keepdim=True) / first_gradient.std(0, keepdim=True)).sqrt()
-                seen = torch.where(seen.isfinite() & (seen > 0), seen, aux["scale"]).minimum(3 * start.std(0) + 1e-30)
-                aux["scale"] = aux["scale"] ** 0.9 * seen.maximum(aux["scale"] / 10) ** 0.1
-        return state.replace({name: kept})
-
-    def _descend(self, target: Target, state: State, before: Tensor, direction: Tensor, unit: Continuous) -> Tensor:
-        """The best of many step sizes down the gradient."""
-        start, (low, high) = state.feature(self.layers[0]), unit.support()
-        best = start
-        for power in range(4, -24, -2):
-            trial = start - math.ldexp(1, power) * direction
-            trial = trial if low is None else trial.clamp(low, high)
-            potential = target.potential(state.probe({self.layers[0]: trial}), near=self.layers).double()
-            best, before = torch.where(align(potential < before, trial), trial, best), potential.fmin(before)
-        return best
+        """At temperature 0: the best of many step sizes down the gradient, stopping at bounds."""
+        for name, unit in Chart(state, self.layers).units.items():
+            with torch.enable_grad():
+                start = state.feature(name).detach().requires_grad_()
+                lowest = target.potential(state.probe({name: start}), near=[name])
+                direction = slope(lowest, start, False) * target.masks.get(name, 1)
+            best, start, lowest, (low, high) = start.detach(), start.detach(), lowest.detach(), unit.support()
+            for power in range(24, -40, -2):
+                trial = start - math.ldexp(1, power) * direction
+                trial = trial if low is None else trial.clamp(low, high)
+                potential = target.potential(state.probe({name: trial}), near=[name])
+                best, lowest = torch.where(align(potential < lowest, trial), trial, best), potential.fmin(lowest)
+            state = state.replace({name: torch.where(best == start, state[name], unit.value(best))})
+        return state
 
 
 class Mala(Hamiltonian):
     """One leap is a Metropolis-adjusted Langevin step."""
 
-    leaps, wanted = 1, 0.574
+    wanted = 0.65
+    gait = Hamiltonian.gait._replace(jitter=0.3)
+
+    def leaps(self, aux: Aux) -> int:
+        return 1
+
+
+class Langevin(Mala):
+    """x - e grad E + sqrt(2 e) noise, always taken unless the energy explodes."""
+
+    gait = Gait(turns=1, leaps=1, log_step=0.0, slack=30.0)
+
+    def refusals(self, size: int) -> float:
+        """What MALA would refuse where the step widens a Gaussian's variance by 2%."""
+        return min(0.3, 0.002 * math.sqrt(size))
+
+
+class Glide(Hamiltonian):
+    """Langevin with momentum, for training: the steps of a run are one trajectory, with one Metropolis test."""
+
+    wanted = 0.75
+
+    def leaps(self, aux: Aux) -> int:
+        return 1
+
+    def advance(self, land: Landscape, point: Tensor, aux: Aux, generator: torch.Generator, steps: int) -> Tensor:
+        return self._round(land, point, aux, generator, 1, steps)

@@ -1,5 +1,6 @@
 """Finding separated modes, and a mixture of factorised distributions that covers them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -75,6 +76,10 @@ def scattered(target: Target, state: State, generator: torch.Generator) -> State
             natural = (torch.zeros_like(natural[0]),)
         sizes = (state.rows, *[1] * len(unit.layer.shape), *unit.layer.feature_shape[len(unit.layer.shape) :])
         noise = torch.randn(sizes, generator=generator, dtype=state.like.dtype, device=state.like.device)
+        if unit.layer.unit in ("real", "drelu"):
+            # In units of the layer's own width.
+            low, high = unit.layer.bounds or (0, math.inf)
+            noise = noise * (natural[1].sqrt() + 1 / (high - low))
         reference[name] = unit.tilt(natural, noise * (0.5 if unit.layer.unit == "poisson" else 3))
     return draw_factorised(replace(target, reference=reference), state, generator)
 

@@ -1,5 +1,8 @@
 """One kernel for each block of a layout, run in turn."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,30 +15,43 @@ from energyql.planning.schemes import log_states
 from energyql.sampling.discrete_langevin import DiscreteLangevin
 from energyql.sampling.enumeration import Enumeration
 from energyql.sampling.gibbs import Gibbs
-from energyql.sampling.hamiltonian import Hamiltonian, Mala
+from energyql.sampling.hamiltonian import Glide, Hamiltonian, Langevin, Mala
 from energyql.sampling.kernel import Aux, Kernel
+from energyql.sampling.nuts import Nuts
+from energyql.sampling.taped import program
 from energyql.sampling.tuned import TunedGibbs, tuned_kernel
 
 KERNELS: dict[str, type[Kernel]] = {
     "gibbs": Gibbs,
     "enumeration": Enumeration,
     "discrete_langevin": DiscreteLangevin,
+    "langevin": Langevin,
     "mala": Mala,
     "hmc": Hamiltonian,
+    "nuts": Nuts,
+    "glide": Glide,
 }
+# What stands in for a kernel in estimates, which need batched and exact moves.
+EXACT = {"langevin": "mala", "nuts": "hmc"}
 # Sweeps between exact readings of the energy, which the tuned path otherwise tracks by its changes.
 _TRACKED = 256
 
 
 class Sweep:
-    def __init__(self, target: Target, state: State, generator: torch.Generator) -> None:
+    def __init__(
+        self, target: Target, state: State, generator: torch.Generator, swaps: Mapping[str, str] = EXACT
+    ) -> None:
         self.generator, layout = generator, target.layout
         tuned = ops.tuned(state.like.device, state.like.dtype) and not target.greedy
         whole = tuned_kernel(layout, tuple(name for block in layout.blocks for name in block.layers)) if tuned else None
         self.kernels: list[Kernel] = [whole] if whole else []
-        for block in () if whole else layout.blocks:
-            kind = state.energy.plugins.get(block.kernel) or KERNELS[block.kernel]
-            self.kernels.append((tuned and tuned_kernel(layout, block.layers)) or kind(block.layers))
+        for block in () if whole else layout.blocks[bool(layout.collapsed and not target.greedy) :]:
+            kind: Any = state.energy.plugins.get(block.kernel) or KERNELS[swaps.get(block.kernel, block.kernel)]
+            if issubclass(kind, Hamiltonian):
+                self.kernels.append(kind(block.layers, () if target.greedy else layout.collapsed))
+            else:
+                self.kernels.append((tuned and tuned_kernel(layout, block.layers)) or kind(block.layers))
+        self.tuned = tuned
         self.aux: list[Aux] = [kernel.init(target, state) for kernel in self.kernels]
 
     @property
@@ -43,16 +59,30 @@ class Sweep:
         """The kernel, if one compiled kernel does the whole sweep."""
         return self.kernels[0] if len(self.kernels) == 1 and isinstance(self.kernels[0], TunedGibbs) else None
 
+    def readapt(self) -> None:
+        """The target has changed, so step sizes and metrics should follow as quickly as they did at first."""
+        for aux in self.aux:
+            for key in aux.keys() & {"adapted", "reshaped"}:
+                aux[key] = aux[key].clamp(max=3)
+
     def cost(self, target: Target, chains: int) -> float:
         """About how many microseconds a sweep takes. It comes from counts, never a clock, so seeded runs repeat."""
         features, products = target.layout.size
         if self.compiled:
             return 0.2 + chains * (features / 2500 + products / 250_000)
-        passes = sum(_passes(kernel, target) for kernel in self.kernels)
-        return passes * (60 + chains * (features / 500 + products / 100_000))
+        each, total = 60 + chains * (features / 500 + products / 100_000), 0.0
+        for kernel, aux in zip(self.kernels, self.aux, strict=True):
+            if not isinstance(kernel, Hamiltonian):
+                total += _passes(kernel, target) * each
+            elif self.tuned and (taped := program(target.layout, kernel.layers, kernel.summed, False)):
+                total += 3 * each + -(-chains // 16) * (1 + kernel.leaps(aux)) * taped.work / 12_000
+            else:
+                total += 4 * (1 + kernel.leaps(aux)) * each
+        return total
 
     def run(self, target: Target, state: State, steps: int) -> State:
-        rounds, each = (1, steps) if len(self.kernels) == 1 and steps else (steps, 1)
+        at_once = len(self.kernels) == 1 or any(isinstance(kernel, Glide) for kernel in self.kernels)
+        rounds, each = (1, steps) if at_once and steps else (steps, 1)
         for _ in range(rounds):
             for kernel, aux in zip(self.kernels, self.aux, strict=True):
                 state = kernel.run(target, state, aux, self.generator, each)
@@ -82,7 +112,7 @@ def _passes(kernel: Kernel, target: Target) -> float:
         return len(kernel.layers) * (1 if layer.switch else 3) * colours
     if isinstance(kernel, Enumeration):
         return 3 + float(2 ** log_states(layer)) / 4
-    return 4 * (1 + getattr(kernel, "leaps", 2))
+    return 12
 
 
 def from_parents(state: State, name: str) -> Conditional:

@@ -14,7 +14,6 @@ from energyql.energy.target import Target
 from energyql.energy.terms import scaled
 from energyql.language.spec import Coupling, Layer
 from energyql.planning.layout import Layout
-from energyql.planning.terms import term_degree
 from energyql.sampling.kernel import Aux, Kernel
 
 # Sparse couplings beside dense ones are written out in full, up to this many entries.
@@ -157,7 +156,7 @@ def _build(layout: Layout, names: tuple[str, ...]) -> TunedGibbs | None:
     layers = [layout.spec.layers[name] for name in names]
     if not all(layer.switch and layout.scheme(layer.name).kernel == "gibbs" for layer in layers):
         return None
-    joining = [term for term in layout.terms if term_degree(term, names) > 1]
+    joining = layout.curved(names)
     inner = [term for term in joining if isinstance(term, Coupling) and term.plain and term.kind != "conv"]
     if not inner or len(inner) < len(joining):
         return None

@@ -1,6 +1,6 @@
 """The chains that training keeps: shared persistent ones, tempered ones, and one for each row of the data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -14,6 +14,9 @@ from energyql.sampling.equilibrium import equilibrated
 from energyql.sampling.modes import Mixture, Survey, imputed, initialised, joined, scattered
 from energyql.sampling.sweep import Sweep
 from energyql.training.task import Knobs, Task
+
+# A move that goes before the sweeps.
+Move = Callable[[Target, State], State]
 
 # Updates between surveys of the modes, which give parallel tempering its references.
 _SURVEY_EVERY = 64
@@ -30,7 +33,9 @@ def _kept(target: Target, state: State) -> dict[str, Tensor]:
 
 def _sweep(task: Task, key: str, target: Target, state: State) -> Sweep:
     """A sweep whose step sizes live in the store."""
-    sweep = Sweep(target, state, task.generator)
+    chosen = not task.energy.spec.kernels.keys().isdisjoint(target.layout.sliding)
+    swaps = {"nuts": "hmc"} if chosen or not target.layout.neural else {"hmc": "glide"}
+    sweep = Sweep(target, state, task.generator, swaps)
     for kernel, aux in zip(sweep.kernels, sweep.aux, strict=True):
         aux.update(under(f"aux/{key}/{kernel.layers[0]}", task.store) if aux else {})
     return sweep
@@ -70,15 +75,22 @@ def remember(task: Task, key: str, target: Target, state: State) -> None:
     task.store |= prefixed(key, _kept(target, state))
 
 
-def persistent(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:
+def persistent(task: Task, knobs: Knobs, first: Move | None = None) -> tuple[Target, State]:
     target, state = recalled(task, "chains", task.chains)
-    state = advanced(task, "chains", target, state, knobs.steps)
+    state = advanced(task, "chains", target, first(target, state) if first else state, knobs.steps)
     remember(task, "chains", target, state)
     return target, state
 
 
 def per_row(
-    task: Task, key: str, rows: Tensor, target: Target, state: State, start: Mapping[str, Tensor], steps: int
+    task: Task,
+    key: str,
+    rows: Tensor,
+    target: Target,
+    state: State,
+    start: Mapping[str, Tensor],
+    steps: int,
+    first: Move | None = None,
 ) -> State:
     """Advance each row's own chain. A row that is new starts at `start`, and gets more sweeps."""
     spec, key = task.energy.spec, f"rows/{key}"
@@ -96,7 +108,7 @@ def per_row(
             )
         known = seen.view(-1, *[1] * (value.dim() - 1)) & target.masks.get(name, True)
         state = state.replace({name: torch.where(known, task.store[f"{key}/of/{name}"][rows].to(value.dtype), value)})
-    state = advanced(task, key[5:], target, state, steps if everyone else 2 * steps)
+    state = advanced(task, key[5:], target, first(target, state) if first else state, steps if everyone else 2 * steps)
     task.store[f"{key}/seen"][rows] = True
     for name, value in _kept(target, state).items():
         # Observed cells are not stored: a checkpoint must not hold the data.
@@ -167,4 +179,4 @@ class LostTheLadder(Exception):
     """The model moved too far from its frozen copy for swaps to bridge them."""
 
 
-SHARED = {"pcd": persistent, "pt": parallel_tempered, "ptt": trajectory_tempered}
+TEMPERED = {"pt": parallel_tempered, "ptt": trajectory_tempered}

@@ -1,5 +1,7 @@
 """Where the learning rate and the number of sweeps start, read from the model and the data."""
 
+import math
+
 import torch
 
 from energyql.language.spec import Coupling, Spec, Term
@@ -29,7 +31,11 @@ def _largest_variance(task: Task) -> float:
 
 def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
     spec, terms = task.energy.spec, task.energy.structure.terms
-    if task.optimizer == "adam":
+    layout = task.energy.structure.layout(spec.modelled)
+    weights = [spec.params[name].shape for name in task.learning if spec.params[name].net]
+    if weights:
+        lr = min(0.005, 0.04 / max(math.prod(shape[1:]) for shape in weights) ** 0.5)
+    elif task.optimizer == "adam":
         lr = min(0.03, 0.15 / max((_fan_in(term, spec) for term in terms), default=1) ** 0.5)
     elif all(layer.switch for layer in spec.layers.values()):
         # A step in a weight moves the energy four times as far for each end that is a spin.
@@ -43,4 +49,6 @@ def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
     elif stage.method == "ptt":
         # Each frozen copy inherits the errors of the last, so the trajectory should be short.
         lr /= 4
+    if layout.neural:
+        return Knobs(stage.method, lr, 10 if layout.narrow else 20)
     return Knobs(stage.method, lr, 1 if stage.method == "cd" and stage.shallow else 3)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -17,25 +17,28 @@ from energyql.errors import DataError, TrainingError
 from energyql.evaluation import exact
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import Dataset
+from energyql.language.settings import CHAINLESS
 from energyql.planning import plan
 from energyql.planning.layout import Structure
 from energyql.planning.plan import Stage
 from energyql.planning.pretraining import Shallow, deep_kind
-from energyql.training import pretrain
+from energyql.training import continuous, pretrain
 from energyql.training.defaults import default_knobs
 from energyql.training.history import History
 from energyql.training.initial import starting_values
 from energyql.training.loop import Loop, Watch
-from energyql.training.objective import EXACT_WORK
+from energyql.training.phases import EXACT_WORK
 from energyql.training.schedule import Budget, Position
 from energyql.training.task import Task
 
 _BATCH = 100
+# Nets run sixteen chains at a time. A replay buffer's size, and the share of its chains that restart.
+_NEURAL_BATCH, _WIDE_BATCH, _BUFFER, _RESTART = 128, 64, 1000, 0.03
 _GENERATIVE = 0.01
 # Rows are set aside only where a tenth of them is at least the first number, and never more than the second.
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 2000
 # What outlives a finished run: states to start sampling from, and the upward pass.
-_LASTING = ("chains/", "recognition/", "frozen/")
+_LASTING = ("chains/", "replay/", "recognition/", "frozen/")
 
 Saved = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -59,11 +62,11 @@ def _check(base: State, data: Dataset, valid: Dataset | None, settings: Mapping[
     spec, method = base.energy.spec, settings.get("method")
     for part in filter(None, (data, valid)):
         for name, layer in spec.layers.items():
-            if (name in part.columns) == (layer.role == "hidden"):
+            if (name in part.columns) == (layer.role == "hidden") and name != settings.get("noise"):
                 must = "must not" if layer.role == "hidden" else "must"
                 raise DataError(f"layer '{name}' is {layer.role}, so the data {must} hold it")
-    if method == "pseudolikelihood" and data.has_missing:
-        raise TrainingError("pseudolikelihood needs complete rows; with missing cells use method=pcd")
+    if method in CHAINLESS and data.has_missing:
+        raise TrainingError(f"{method} needs complete rows; with missing cells use method=pcd")
     if method in ("pt", "ptt") and spec.named("input"):
         raise TrainingError("tempering needs chains that all rows share, and inputs allow none; use method=pcd")
     if method == "exact":
@@ -86,9 +89,10 @@ class Run:
         untrained: bool,
         generator: torch.Generator,
     ) -> None:
+        plan.check_settings(base.energy.structure, settings)
         _check(base, data, valid, settings)
         self.base, self.data, self.valid, self.settings, self.generator = base, data, valid, dict(settings), generator
-        params = base.energy.spec.params
+        params, self.layout = base.energy.spec.params, base.energy.structure.layout(base.energy.spec.modelled)
         self.frozen = {*settings.get("freeze", ()), *(name for name, param in params.items() if not param.learn)}
         if self.frozen.issuperset(params):
             raise TrainingError("the model has no parameter to learn")
@@ -97,6 +101,7 @@ class Run:
         # `stage/N/` has a shallow stage's parameters; `store/` and `best/` belong to the present stage.
         self.tensors: dict[str, Tensor] = {}
         self.loop: Loop | None = None
+        self.extras: dict[str, Any] = {}
 
     @property
     def stages(self) -> list[Stage]:
@@ -126,7 +131,10 @@ class Run:
 
     def _watch(self, stage: Stage, whole: Dataset, valid: Dataset | None, fixed: set[str]) -> Watch | None:
         settings = self.settings
-        spelled_out = {"method", "steps", "epochs"} <= settings.keys() or stage.method == "pseudolikelihood"
+        spelled_out = {"method", "steps", "epochs"} <= settings.keys() or stage.method in CHAINLESS
+        # No estimate of a wide net's likelihood is good enough to steer by.
+        if self.layout.neural and not self.layout.narrow:
+            return None
         # A stage with replicas models no real data, so its likelihood says little.
         if (spelled_out and valid is None) or (stage.shallow and stage.method == "cd"):
             return None
@@ -145,10 +153,41 @@ class Run:
             share = stage.share / sum(later.share for later in self.stages[self.progress.stage :])
             seconds = max(1e-3, (settings["seconds"] - self.progress.seconds) * share)
         updates = math.ceil(settings["epochs"] * rows / batch) if "epochs" in settings else None
-        return Budget(updates, seconds, stage.share)
+        return Budget(updates, seconds, stage.share, self.layout.neural)
+
+    @property
+    def _batch_size(self) -> int:
+        return _BATCH if not self.layout.neural else _NEURAL_BATCH if self.layout.narrow else _WIDE_BATCH
+
+    @torch.no_grad()
+    def _continuous(self, untouched: Collection[str]) -> dict[str, Any]:
+        """The settings that depend on continuous data. It also sets the hints, and standardises untouched nets."""
+        settings, layout, energy = self.settings, self.layout, self.base.energy
+        visible = [name for name in energy.spec.named("visible") if not energy.spec.layers[name].kind.discrete]
+        if not (visible or energy.spec.nets):
+            return {}
+        (rows, masks), noise = (
+            continuous.some_rows(energy.state(self.base.params, self.base.like), self.data),
+            settings.get("noise"),
+        )
+        found: dict[str, Any] = {"noise": noise}
+        if settings.get("method") == "denoising":
+            spread = continuous.deviations(rows, masks, [n for n in visible if n not in settings.get("predict", ())])
+            given = settings.get("levels")
+            found["levels"] = rows.like.new_tensor(given) if given else continuous.default_levels(spread, bool(noise))
+        elif layout.neural or "smoothing" in settings:
+            found["smoothing"] = continuous.smoothing(rows, masks, visible, settings.get("smoothing"))
+        if layout.sliding and ("buffer" in settings or "restart" in settings or (layout.neural and not layout.narrow)):
+            found |= {"buffer": settings.get("buffer", _BUFFER), "restart": settings.get("restart", _RESTART)}
+        generator = torch.Generator(rows.like.device).manual_seed(0)
+        rows = continuous.smoothed(rows, found.get("smoothing", {}), generator)
+        energy.hints |= continuous.spreads(rows, masks) | ({f"levels/{noise}": found["levels"]} if noise else {})
+        rows = continuous.at_levels(rows, noise, generator) if noise else rows
+        self._set(continuous.standardised_nets(rows.with_params(rows.params), masks, untouched, generator))
+        return found
 
     def _loop(self, stage: Stage, base: State, data: Dataset, valid: Dataset | None) -> Loop:
-        settings, batch = self.settings, self.settings.get("batch_size", _BATCH)
+        settings, batch = self.settings, self.settings.get("batch_size", self._batch_size)
         predict = [] if stage.shallow else settings.get("predict", [])
         task = Task(
             energy=base.energy,
@@ -164,6 +203,7 @@ class Run:
             predict=predict,
             generative=settings.get("generative", _GENERATIVE),
             store=under("store", self.tensors),
+            **({} if stage.shallow else self.extras),
         )
         given = {key: settings[key] for key in ("lr", "steps", *["method"] * (not stage.shallow)) if key in settings}
         if self.progress.position:
@@ -208,6 +248,7 @@ class Run:
             self.progress.seed = ops.new_key(self.generator)
             self.tensors = {key: value.clone() for key, value in prefixed("store", learned).items()}
             self._set(starting_values(self.base, self.data, untouched))
+        self.extras = self._continuous(untouched)
         stages, data, valid = self.stages, self.data, self.valid
         shallows = [stage.shallow for stage in stages if stage.shallow]
         trained: list[tuple[Shallow, dict[str, Tensor]]] = []

@@ -62,6 +62,8 @@ class Loop:
         rows = 3 * task.batch_size + (2 + knobs.steps * (8 if knobs.method == "pt" else 1)) * task.chains
         if self.fused and knobs.method in fused.METHODS:
             return 10 + rows * (features / 2500 + products / 250_000)
+        if self.objective.layout.neural:
+            return 2500 + (12 * task.batch_size + knobs.steps * task.chains) * products / 250_000
         overhead = 1500 * (1 + (knobs.method in ("pt", "ptt"))) + 100 * knobs.steps
         return overhead + rows * (features / 300 + products / 100_000)
 
@@ -146,7 +148,13 @@ class Loop:
         """Spends about a tenth of the work of that many updates."""
         began, work = time.perf_counter(), min(_MOST_SCORING, max(5e4, 0.1 * updates * self._cost()))
         rows = int(max(200, 80 * self.budget.seconds)) if self.budget.seconds else sys.maxsize
-        found = monitor.score(self.task, watch.train, watch.valid, work, rows)
+        try:
+            found = monitor.score(self.task, watch.train, watch.valid, work, rows)
+        except InfinitePartitionError:
+            # An untrained net need not rise far from the data.
+            if not self.objective.layout.neural:
+                raise
+            found = monitor.IMPROPER
         # The first scoring may compile kernels, which is not training time.
         spent = time.perf_counter() - began
         self.at.seconds += spent if self.at.best else min(spent, 0.05 * (self.budget.seconds or math.inf))
@@ -166,6 +174,8 @@ class Loop:
         if not failed or knobs.decay > at.best_knobs.decay:
             knobs = replace(knobs, decay=monitor.evidence_decay(self.task, now, at.offset))
         may_temper = "method" not in watch.fixed and knobs.method == "pcd" and (failed or not at.tried_tempering)
+        # Continuous chains jump between modes by themselves.
+        may_temper = may_temper and not self.objective.layout.sliding
         if may_temper and monitor.has_separated_modes(self.task, failed):
             at.tried_tempering, knobs = True, replace(knobs, method="pt", steps=2)
         return replace(knobs, **{key: getattr(at.knobs, key) for key in watch.fixed})

@@ -29,6 +29,9 @@ class Score:
     chance: float
 
 
+IMPROPER = Score(-1e30, -1e30, 0.0, 0.0)
+
+
 def _some(data: Dataset, count: int) -> Dataset:
     return data if len(data) <= count else data.subset(torch.linspace(0, len(data) - 1, count).long())
 
@@ -107,4 +110,5 @@ def evidence_decay(task: Task, now: Score, offset: float) -> float:
 def gentler(knobs: Knobs, failures: int) -> Knobs:
     """For when chains could not keep up with the weights. Later failures may be noise, so count for less."""
     factor = 1.4 if failures else 2.5
-    return replace(knobs, lr=knobs.lr / factor, steps=min(_MOST_STEPS, math.ceil(knobs.steps * min(2, factor))))
+    more = min(_MOST_STEPS, math.ceil(knobs.steps * min(2, factor)))
+    return replace(knobs, lr=knobs.lr / factor, steps=max(knobs.steps, more))

@@ -12,6 +12,8 @@ from energyql.training.task import Knobs
 _FIRST_SHARE, _LAST_FROM, _AFTER_FAILURE = 1 / 64, 0.3, 1 / 8
 # With no budget: the first cycle's updates, and the most updates and estimated microseconds of a whole run.
 _FIRST_UPDATES, _MOST_UPDATES, _MOST_WORK = 250, 64_000, 2.5e7
+# The same for a net that is not scored, which needs many updates to learn anything.
+_NEURAL_UPDATES, _NEURAL_WORK = 10_000, 3e8
 _MOST_SWEEPS = 25
 
 
@@ -55,6 +57,7 @@ class Budget:
     seconds: float | None = None
     # Of that cap.
     share: float = 1.0
+    neural: bool = False
 
     @property
     def bounded(self) -> bool:
@@ -69,12 +72,15 @@ class Budget:
     def fraction(self, at: Position) -> float:
         """Of the stage that is done, as far as that is known."""
         capped = max(at.update / _MOST_UPDATES, at.work / _MOST_WORK / self.share)
+        capped = at.update / at.length if at.last and not at.start and at.length else capped
         return 1.0 if at.done else min(1.0, self.progress(at.update, at.seconds) if self.bounded else capped)
 
     def begin(self, at: Position, cost: float, watched: bool) -> None:
         """Set the first cycle, for updates that cost that many microseconds."""
         if not self.bounded:
             at.last, at.length = not watched, _FIRST_UPDATES * (1 if watched else 8)
+            if self.neural and not watched:
+                at.length = int(max(at.length, min(_NEURAL_UPDATES, _NEURAL_WORK / cost)))
             return
         expected = min(math.inf if self.updates is None else self.updates, (self.seconds or math.inf) * 1e6 / cost)
         share = max(_FIRST_SHARE, _FIRST_UPDATES / max(1, expected))

@@ -36,8 +36,17 @@ class Task:
     chains: int
     predict: list[str] = field(default_factory=list)
     generative: float = 1.0
+    # The replay buffer's size, or 0 for none, and the share of its chains that restart from noise.
+    buffer: int = 0
+    restart: float = 0.0
+    # The deviation of the noise that is added to some layers of the data.
+    smoothing: dict[str, Tensor] = field(default_factory=dict)
+    # Denoising's input layer for the level, and its levels: several that all units share, or one for each unit.
+    noise: str | None = None
+    levels: Tensor | dict[str, Tensor] = field(default_factory=dict)
     # Everything else that training carries from one update to the next, so that one dict saves or restores it:
-    # `first/` and `second/` moments, `centre/`, `chains/`, `rows/`, `aux/`, `recognition/`, `ladder/` and `frozen/`.
+    # `first/` and `second/` moments, `centre/`, `chains/`, `replay/`, `rows/`, `aux/`, `recognition/`, `ladder/` and
+    # `frozen/`.
     store: dict[str, Tensor] = field(default_factory=dict)
 
     def base(self) -> State:

@@ -146,7 +146,10 @@ class Real(Continuous):
 
     def start(self) -> Natural:
         zero, _ = self.natural()
-        return zero, zero if self.layer.bounds else zero + 1
+        if self.layer.bounds:
+            return zero, zero
+        precision = self.params.get("spread", zero + 1) ** -2
+        return self.params.get("centre", zero) * precision, precision
 
     def blank(self) -> Tensor:
         return super().blank() + sum(self.layer.bounds or (0, 0)) / 2
