@@ -18,6 +18,8 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/energyql fmt --check models/*.eqm
 
 installed: .venv/ready
 	bash .ci/installed

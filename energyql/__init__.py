@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 from energyql.errors import CheckpointError, CompileError, DataError, EnergyQLError, MixingWarning, TrainingError
 
 if TYPE_CHECKING:
+    from energyql import bio, plot
     from energyql.compiler import compile, compile_string, load
     from energyql.energy.units import Unit
+    from energyql.estimator import Estimator, from_sklearn, to_sklearn
     from energyql.evaluation.likelihood import Estimate
     from energyql.evaluation.trace import Trace
     from energyql.language.spec import UnitKind
     from energyql.model import Model
     from energyql.sampling.kernel import Kernel
+    from energyql.starter import starter_model
     from energyql.training.history import History
 
 __version__ = "0.1.0"
@@ -22,6 +25,7 @@ __all__ = [
     "DataError",
     "EnergyQLError",
     "Estimate",
+    "Estimator",
     "History",
     "Kernel",
     "MixingWarning",
@@ -30,9 +34,14 @@ __all__ = [
     "TrainingError",
     "Unit",
     "UnitKind",
+    "bio",
     "compile",
     "compile_string",
+    "from_sklearn",
     "load",
+    "plot",
+    "starter_model",
+    "to_sklearn",
 ]
 
 # Imported on first use, so that checking a model never waits for torch.
@@ -40,6 +49,10 @@ _HOMES = {
     "compile": "compiler",
     "compile_string": "compiler",
     "load": "compiler",
+    "Estimator": "estimator",
+    "from_sklearn": "estimator",
+    "to_sklearn": "estimator",
+    "starter_model": "starter",
     "Unit": "energy.units",
     "Estimate": "evaluation.likelihood",
     "Trace": "evaluation.trace",
@@ -51,6 +64,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("bio", "plot"):
+        return importlib.import_module(f"energyql.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'energyql' has no attribute '{name}'")
     return getattr(importlib.import_module(f"energyql.{_HOMES[name]}"), name)

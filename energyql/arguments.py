@@ -119,27 +119,37 @@ def levels(schedule: Mapping[str, Any] | None, temperature: float, base: State, 
     return found
 
 
-def cell_index(cells: Any, layers: Collection[str] | str | None, spec: Spec) -> dict[str, tuple[Any, ...]]:
-    """For each layer, an index into [rows, units]: a boolean mask, or arrays of rows and of units."""
-    if not isinstance(cells, Mapping):
+def _flat_cells(index: Any, layer: Layer, rows: int) -> tuple[Tensor, Tensor]:
+    if hasattr(index, "tocoo"):
+        index = index.tocoo().row, index.tocoo().col
+    try:
+        parts = [
+            torch.as_tensor(np.array(p.cpu() if isinstance(p, Tensor) else p))
+            for p in (index if isinstance(index, tuple) else [index])
+        ]
+        if len(parts) == 1:
+            parts = list((parts[0].flatten(1).nonzero() if parts[0].dtype == torch.bool else parts[0]).unbind(-1))
+        sizes = (rows, layer.size) if len(parts) == 2 else (rows, *layer.shape)
+        places = [
+            torch.arange(size)[part.long() if not part.numel() else part]
+            for size, part in zip(sizes, parts, strict=True)
+        ]
+        first, *rest = torch.broadcast_tensors(*places)
+    except (IndexError, ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"the cells do not fit layer '{layer.name}': {error}") from None
+    return first, torch.arange(layer.size).view(sizes[1:])[tuple(rest)]
+
+
+def cell_index(
+    cells: Any, layers: Collection[str] | str | None, spec: Spec, rows: int
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each layer, rows and flat units: from those, from a boolean mask, or from what a sparse matrix stores."""
+    if not isinstance(cells, Mapping) or hasattr(cells, "tocoo"):
         names = spec.named("visible") if layers is None else layer_names(layers, spec)
         if len(names) != 1:
             raise EnergyQLError('say which layer the cells are in, as in cells={"v": (rows, units)}')
         cells = {names[0]: cells}
-    found = {}
-    for name, index in cells.items():
-        parts = [torch.as_tensor(part) for part in index] if isinstance(index, tuple) else [torch.as_tensor(index)]
-        if len(parts) == 1:
-            parts = list((parts[0].flatten(1).nonzero() if parts[0].dtype == torch.bool else parts[0]).unbind(-1))
-        found[choice("layer", name, spec.modelled)] = tuple(parts)
-    return found
-
-
-def picked(means: Tensor, layer: Layer, index: tuple[Any, ...]) -> Tensor:
-    try:
-        return (means.flatten(1, len(layer.shape)) if len(index) == 2 else means)[index]
-    except IndexError as error:
-        raise DataError(f"the cells do not fit layer '{layer.name}': {error}") from None
+    return {n: _flat_cells(index, spec.layers[choice("layer", n, spec.modelled)], rows) for n, index in cells.items()}
 
 
 def defined(value: Tensor, what: str) -> Tensor:
@@ -155,3 +165,12 @@ def drawn(value: Tensor, name: str) -> Tensor:
             f"the chains of '{name}' ran off to infinity: Z is infinite, or a term is undefined"
         )
     return value.contiguous()
+
+
+def check_defined(state: State) -> None:
+    """Chains refuse a state whose energy is NaN, but one that starts there may never find another."""
+    for term in state.energy.structure.partial:
+        if state.energy.terms[term].energy(state).isnan().any():
+            raise EnergyQLError(
+                f"{term} is NaN where some chains ended; bound the layer to where it is defined, or give init"
+            )

@@ -1,16 +1,21 @@
 """The command line. Results go to standard output, progress to standard error."""
 
 import json
+import operator
 import os
+import re
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import click
 
 import energyql
-from energyql.errors import CheckpointError, CompileError, EnergyQLError
+from energyql.errors import CheckpointError, CompileError, Diagnostic, EnergyQLError
+from energyql.io.files import write_atomically
 from energyql.language.check import check as check_text
+from energyql.language.formatter import formatted
 from energyql.language.sources import read_model
 from energyql.planning.layout import Structure
 from energyql.planning.plan import Plan
@@ -33,7 +38,7 @@ def _assignments(_: click.Context, option: click.Parameter, items: tuple[str, ..
 
 
 _SET = click.option("--set", "consts", multiple=True, metavar="NAME=VALUE", callback=_assignments, help="Set a const.")
-_DATA = click.option("--data", required=True, help="file.npy, file.npz, file.npz:key or sklearn:digits.")
+_DATA = click.option("--data", required=True, help="A data file, a folder of images, sklearn:NAME or openml:NAME.")
 _DEVICE = click.option("--device", default="auto", show_default=True, help="cpu, cuda, ...")
 _SEED = click.option("--seed", type=click.IntRange(0, 2**63), help="Make the run repeatable.")
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -47,6 +52,12 @@ def _loaded(path: str, device: str, seed: int | None) -> "energyql.Model":
     model = energyql.load(path, device=device)
     model.seed(seed)
     return model
+
+
+def _keep(out: str, *sources: str) -> None:
+    for source in (*sources, *(source.rpartition(":")[0] for source in sources)):
+        if os.path.exists(source) and os.path.exists(out) and os.path.samefile(source, out):
+            raise EnergyQLError(f"--out would overwrite '{source}'")
 
 
 @click.group()
@@ -82,6 +93,48 @@ def explain(model: str, consts: dict[str, Any], as_json: bool) -> None:
 
 
 @commands.command()
+@click.argument("models", nargs=-1, required=True)
+@click.option("--check", "only_check", is_flag=True, help="Change nothing, and fail if a file would change.")
+def fmt(models: tuple[str, ...], only_check: bool) -> None:
+    """Rewrite model files in one layout, keeping their comments."""
+    failed = False
+    for model in models:
+        try:
+            if not os.path.isfile(model):
+                raise CompileError([Diagnostic(1, 1, "no such file")], filename=model)
+            tidy = formatted(*read_model(model)).encode()
+        except CompileError as error:
+            click.echo(str(error), err=True)
+            failed = True
+            continue
+        if tidy != Path(model).read_bytes():
+            if not only_check:
+                write_atomically(model, operator.methodcaller("write", tidy))
+            click.echo(f"{model}: {'would be reformatted' if only_check else 'reformatted'}")
+            failed |= only_check
+    sys.exit(int(failed))
+
+
+@commands.command()
+@click.option("--stdio", is_flag=True, expose_value=False, help="Editors pass this; it changes nothing.")
+def lsp() -> None:
+    """Run the language server on standard input and output."""
+    from energyql.lsp import serve
+
+    serve()
+
+
+@commands.command()
+@click.argument("data")
+def init(data: str) -> None:
+    """Print a starter model for a data file."""
+    text = energyql.starter_model(data)
+    click.echo(text.encode(), nl=False)
+    if not sys.stdout.isatty() and (note := re.search(r"# (Left out: .*?)\n\n", text, re.DOTALL)):
+        click.echo(note[1].replace("\n# ", " "), err=True)
+
+
+@commands.command()
 @click.argument("model")
 @_DATA
 @click.option("--out", required=True, help="The checkpoint, written every 10 seconds and at the end.")
@@ -103,9 +156,7 @@ def train(
     **settings: Any,
 ) -> None:
     """Train a model file, or a bundled model, and save it."""
-    for source in (model, data, data.rpartition(":")[0], settings["valid"] or ""):
-        if os.path.exists(source) and os.path.exists(out) and os.path.samefile(source, out):
-            raise EnergyQLError(f"--out would overwrite '{source}'")
+    _keep(out, model, data, settings["valid"] or "")
     trained = energyql.compile(model, consts=consts, device=device, seed=seed)
     if resume and os.path.exists(out):
         asked, trained = trained.spec, energyql.load(out, device=device)
@@ -113,8 +164,15 @@ def train(
             raise CheckpointError(
                 f"'{out}' holds another model than '{model}' with these consts; leave out --resume to start again"
             )
-    history = trained.fit(data, checkpoint=out, progress=True, **settings)
-    click.echo(f"{history}\nsaved {out}")
+    # A seeded job has one result, however often it is started again.
+    trained._only_resume = resume and seed is not None and settings["seconds"] is None
+    try:
+        history = trained.fit(data, checkpoint=out, progress=True, **settings)
+    except KeyboardInterrupt:
+        click.echo(f"stopped; go on from {out} with --resume" if os.path.exists(out) else "stopped", err=True)
+        sys.exit(130)
+    if os.environ.get("RANK", "0") == "0":
+        click.echo(f"{history}\nsaved {out}")
 
 
 @commands.command(name="eval")
@@ -133,8 +191,8 @@ def evaluate(checkpoint: str, data: str, effort: float | None, as_json: bool, de
 @commands.command()
 @click.argument("checkpoint")
 @click.option("-n", "count", type=int, default=64, show_default=True, help="How many samples.")
-@click.option("--out", required=True, help="A .png grid or a .npz of every layer.")
-@click.option("--given", multiple=True, metavar="LAYER=VALUE", callback=_assignments, help="Hold a layer fixed.")
+@click.option("--out", required=True, help="A .png, .csv, .parquet, .fasta or .npz file.")
+@click.option("--given", multiple=True, metavar="NAME=VALUE", callback=_assignments, help="Hold a layer or a column.")
 @click.option("--steps", type=int, help="Sweeps. By default, until the chains have mixed.")
 @click.option("--temperature", type=float, default=1.0)
 @_SET
@@ -153,7 +211,49 @@ def sample(
     else:
         model = _loaded(checkpoint, device, seed)
     check_output(out, model.spec)
+    _keep(out, checkpoint)
+    # On the command line a label that looks like a number is still the label.
+    labels = {n: layer.labels for layer in model.spec.layers.values() for n in (layer.name, *layer.columns)}
+    settings["given"] = {n: str(v) if str(v) in labels.get(n, ()) else v for n, v in settings["given"].items()}
     model.write_samples(out, model.sample(count, **settings))
+    click.echo(f"saved {out}")
+
+
+@commands.command()
+@click.argument("checkpoint")
+@_DATA
+@click.option("--out", required=True, help="A .csv or .parquet table, or a .npz, .png or .fasta file.")
+@click.option("--layers", multiple=True, metavar="NAME", help="A layer or a let to compute. By default, all left out.")
+@click.option("--method", help="exact, sampled or mean_field.")
+@_DEVICE
+@_SEED
+def infer(
+    checkpoint: str, data: str, out: str, layers: tuple[str, ...], method: str | None, device: str, seed: int | None
+) -> None:
+    """Fill in missing cells and columns, or compute features."""
+    from energyql.io.writers import check_output
+
+    model = _loaded(checkpoint, device, seed)
+    check_output(out, model.spec)
+    _keep(out, checkpoint, data)
+    names = [name for item in layers for name in item.split(",")]
+    model.write_samples(out, model.infer(data, layers=names or None, method=method))
+    click.echo(f"saved {out}")
+
+
+@commands.command()
+@click.argument("checkpoint")
+@_DATA
+@click.option("--out", required=True, help="The HTML file.")
+@_DEVICE
+@_SEED
+def report(checkpoint: str, data: str, out: str, device: str, seed: int | None) -> None:
+    """Write one self-contained page: the plan, the likelihood, samples and diagnostics."""
+    from energyql.report import report as page
+
+    _keep(out, checkpoint, data)
+    model, title = _loaded(checkpoint, device, seed), f"{os.path.basename(checkpoint)} on {os.path.basename(data)}"
+    write_atomically(out, lambda stream: stream.write(page(model, data, title).encode()))
     click.echo(f"saved {out}")
 
 

@@ -1,10 +1,13 @@
 """From a file, a string or a checkpoint to a Model."""
 
+import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from energyql import memory
 from energyql.energy.graph import Energy
 from energyql.energy.proper import Properness
 from energyql.energy.units import Unit
@@ -19,11 +22,15 @@ from energyql.planning.layout import Structure
 from energyql.sampling.kernel import Kernel
 
 Plugins = Mapping[str, type[Unit] | type[Kernel] | torch.nn.Module]
+# What `device="auto"` means, if it is set.
+DEVICE_VARIABLE = "ENERGYQL_DEVICE"
 
 
 def _device(name: str | torch.device) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = os.environ.get(DEVICE_VARIABLE) or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -49,6 +56,19 @@ def _energy(text: str, filename: str, consts: Mapping[str, Any] | None, plugins:
     return Energy(Structure(spec), units | kernels | nets)
 
 
+def _model(energy: Energy, device: torch.device, dtype: torch.dtype, seed: int | None) -> Model:
+    spec = energy.spec
+    sizes = {param.place: 0 for param in spec.params.values()} | {
+        layer.place: layer.feature.size for layer in spec.layers.values()
+    }
+    for param in spec.params.values():
+        sizes[param.place] += math.prod(param.shape)
+    # Starting values are made through one temporary copy.
+    if found := memory.shortage(2 * sum(sizes.values()), torch.empty(0, dtype=dtype, device=device)):
+        raise spec.error((max(sizes, key=sizes.__getitem__), f"the model {found}; this is its largest part"))
+    return Model(energy, device, dtype, seed)
+
+
 def compile_string(
     text: str,
     *,
@@ -63,7 +83,7 @@ def compile_string(
     if dtype not in (torch.float32, torch.float64):
         raise EnergyQLError(f"dtype must be torch.float32 or torch.float64, not {dtype}")
     energy = _energy(text, filename, consts, plugins)
-    model = Model(energy, _device(device), dtype, seed)
+    model = _model(energy, _device(device), dtype, seed)
     with torch.no_grad():
         found = Properness(energy).violation(
             energy.state(model.params, torch.empty(0, dtype=dtype, device=model.device))
@@ -94,7 +114,9 @@ def load(path: PathLike, *, plugins: Plugins | None = None, device: str | torch.
     saved, where = checkpoint.read(path), _device(device)
     try:
         energy = _energy(saved.source, str(path), checkpoint.under("consts", saved.tensors), plugins)
-        model = Model(energy, where, {"float32": torch.float32, "float64": torch.float64}[saved.details["dtype"]], None)
+        model = _model(
+            energy, where, {"float32": torch.float32, "float64": torch.float64}[saved.details["dtype"]], None
+        )
         model.restore(saved)
     except CompileError as error:
         raise CheckpointError(

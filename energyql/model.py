@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -9,33 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from energyql import arguments
+from energyql import arguments, html, memory, queries
 from energyql.energy.expressions import evaluate
 from energyql.energy.graph import Energy
 from energyql.energy.proper import Properness
-from energyql.energy.state import State
+from energyql.energy.state import State, repeat_rows
 from energyql.energy.target import Target, conditioned
-from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
+from energyql.errors import CheckpointError, DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
 from energyql.evaluation import exact
 from energyql.evaluation.likelihood import Estimate, Evaluator
-from energyql.evaluation.posterior import METHODS, posterior_means, read_out
+from energyql.evaluation.posterior import METHODS
 from energyql.evaluation.trace import Trace
 from energyql.io import checkpoint as files
 from energyql.io.checkpoint import prefixed, under
-from energyql.io.data import bind
-from energyql.io.files import PathLike
+from energyql.io.columns import order_in
+from energyql.io.data import bind, by_layer
+from energyql.io.files import PathLike, check_writable, remove_drafts
+from energyql.io.readers import read_data
+from energyql.io.results import Layers
+from energyql.io.table import Table
 from energyql.io.writers import write_layers
 from energyql.language.expr import Expr
 from energyql.language.settings import SETTINGS, SettingError
 from energyql.planning.plan import Plan
 from energyql.sampling import draw
 from energyql.sampling.annealing import Starts
+from energyql.sampling.sweep import draw_children
 from energyql.training.fit import Run, Saved
 from energyql.training.history import History
 from energyql.training.reporting import Reporter
-
-# log2 of the work up to which `free_energy` sums exactly; it has no estimate to fall back on.
-_FREE_ENERGY_WORK = 35
 
 
 class Model(nn.Module):
@@ -67,7 +70,11 @@ class Model(nn.Module):
         }
         self._learned: dict[str, Tensor] = {}
         self._unfinished: Saved | None = None
+        # What the last run that finished was asked, and whether asking the same again should do nothing.
+        self._finished: dict[str, Any] | None = None
+        self._only_resume = False
         self._run: Run | None = None
+        self._column_order: list[str] = []
         self.history = History()
 
     @property
@@ -82,10 +89,15 @@ class Model(nn.Module):
     def dtype(self) -> torch.dtype:
         return self._like.dtype
 
+    def _repr_html_(self) -> str:
+        return html.model_summary(self.spec, self.plan)
+
     def extra_repr(self) -> str:
-        return "\n".join(
-            f"{layer.role} {name}: {layer.unit}{list(layer.shape)}" for name, layer in self.spec.layers.items()
-        )
+        return "\n".join(f"{layer.role} {name}: {layer.units}" for name, layer in self.spec.layers.items())
+
+    @property
+    def _width(self) -> int:
+        return sum(layer.feature.size for layer in self.spec.layers.values())
 
     def _generator(self) -> torch.Generator:
         if self._random.device != self.device:
@@ -149,57 +161,55 @@ class Model(nn.Module):
     def free_energy(self, data: Any) -> Tensor:
         """-log of exp(-E) summed exactly over all that the data leaves out, for each row. Differentiable."""
         base = self._base(False)
-        rows, parts = bind(data, base), []
-        for state, masks in rows.batches(base):
-            result = state.like.new_zeros(state.rows)
-            for index, part, missing in exact.by_pattern(state, masks):
-                target, full = conditioned(part, missing)
-                plan = exact.affordable(target, len(rows), _FREE_ENERGY_WORK)
-                if plan is None:
-                    why = exact.why_not_exact(part, missing)
-                    raise EnergyQLError(f"the free energy cannot be summed exactly: {why}; log_likelihood estimates it")
-                result = result.index_put((index,), -exact.summed_out(target, full, plan)[0].to(self.dtype))
-            parts.append(result)
-        return arguments.defined(torch.cat(parts), "the free energy")
+        return arguments.defined(queries.free_energy(base, bind(data, base)), "the free energy")
 
     def _posterior(
-        self, data: Any, layers: Collection[str] | str | None, method: str | None, sampled: bool
-    ) -> dict[str, Tensor]:
-        base = self._base(False)
+        self,
+        base: State,
+        data: Any,
+        layers: Collection[str] | str | None,
+        method: str | None,
+        sampled: bool,
+        cells: Any = None,
+    ) -> Layers:
+        data = read_data(data, self.spec)
         rows = bind(data, base)
-        left_out = [name for name in self.spec.modelled if name not in rows.columns or rows.columns[name].has_missing]
-        asked = left_out if layers is None else arguments.layer_names(layers, self.spec, self.spec.readouts)
-        readouts = {name: self.spec.readouts[name] for name in asked if name in self.spec.readouts}
-        read = {layer for readout in readouts.values() for layer in readout.layers}
-        wanted = [name for name in self.spec.modelled if name in asked or (name in read and name in left_out)]
-        generator, corrections = self._generator() if sampled else None, self._kept("recognition")
-        parts = []
-        for state, masks in rows.batches(base):
-            means = posterior_means(state, masks, wanted, method, len(rows), generator, corrections) if wanted else {}
-            parts.append(means | read_out(readouts, state, means))
-        return {
-            name: arguments.defined(torch.cat([part[name] for part in parts]), f"the mean of '{name}'")
-            for name in asked
-        }
+        posterior = queries.Posterior(
+            base, rows, method, self._generator() if sampled else None, self._kept("recognition")
+        )
+        asked = [] if layers is None else arguments.layer_names(layers, self.spec, self.spec.readouts)
+        if cells is None:
+            means = posterior.whole(posterior.left_out if layers is None else asked)
+        else:
+            chosen = arguments.cell_index(cells, layers, self.spec, len(rows))
+            means = posterior.at({name: (own.flatten(), units.flatten()) for name, (own, units) in chosen.items()})
+            means = {name: mean.view(*chosen[name][0].shape, *mean.shape[1:]) for name, mean in means.items()}
+        means = {name: arguments.defined(mean, f"the mean of '{name}'") for name, mean in means.items()}
+        # Arrays go back into a frame only if the model says what their columns are.
+        named = any(layer.columns or layer.labels for layer in self.spec.layers.values())
+        source = functools.partial(queries.observed_cells, rows, base.like) if named else None
+        return Layers(
+            means,
+            self.spec,
+            data if isinstance(data, Table) else source,
+            asked if cells is None else None,
+            self._column_order,
+        )
 
     @torch.no_grad()
     def infer(
         self, data: Any, *, layers: Collection[str] | str | None = None, cells: Any = None, method: str | None = None
-    ) -> dict[str, Tensor]:
+    ) -> Layers:
         """The posterior mean of each layer that the data leaves out, whole or in part.
 
         `layers` may also name lets, and stages of nets such as `f.2`.
         """
         method = method and arguments.choice("method", method, METHODS)
-        if cells is None:
-            return self._posterior(data, layers, method, sampled=True)
-        chosen = arguments.cell_index(cells, layers, self.spec)
-        means = self._posterior(data, list(chosen), method, sampled=True)
-        return {name: arguments.picked(means[name], self.spec.layers[name], index) for name, index in chosen.items()}
+        return self._posterior(self._base(False), data, layers, method, True, cells)
 
-    def forward(self, data: Any, layers: Collection[str] | str | None = None) -> dict[str, Tensor]:
+    def forward(self, data: Any, layers: Collection[str] | str | None = None) -> Layers:
         """`infer` as a differentiable pass: exact where that is cheap, else upward (DBN) or mean field (DBM)."""
-        return self._posterior(data, layers, None, sampled=False)
+        return self._posterior(self._base(False), data, layers, None, False)
 
     @torch.no_grad()
     def sample(
@@ -212,10 +222,11 @@ class Model(nn.Module):
         temperature: float = 1.0,
         schedule: Mapping[str, Any] | None = None,
         method: str | None = None,
-    ) -> dict[str, Tensor]:
+    ) -> Layers:
         """The last states of n chains. Without `steps` they run until they have mixed, and warn if they have not."""
         n, steps = arguments.count("n", n), None if steps is None else arguments.count("steps", steps, 0)
-        base, generator = self._base(), self._generator()
+        base, generator, given = self._base(), self._generator(), by_layer(given, self.spec)
+        memory.check(f"{n:,} samples", 2 * n * self._width, self._like, "draw fewer at a time")
         levels = arguments.levels(schedule or arguments.noise_schedule(given, base), temperature, base, n)
         state, masks = arguments.given_state(given, levels[0][1], base, n, generator)
         start = arguments.initial_values(init, state, n, generator)
@@ -226,13 +237,22 @@ class Model(nn.Module):
                 "tempering chooses its own steps and starts, and needs one row of given and a temperature above 0"
             )
         method = method and arguments.choice("method", method, ("pt", "ptt"))
+        final = None
+        if temperature and steps is None and not (method or start or schedule or levels[0][1] or self.spec.kernels):
+            target, blank = conditioned(state, masks, temperature)
+            final = exact.independent_draws(target, blank, n // state.rows, generator)
+            final = final and draw_children(target, final, generator)
         if method == "ptt":
             final = draw.along_trajectory(
                 state, masks, temperature, n, self._kept("frozen/params"), self._kept("frozen/reservoir"), generator
             )
-        else:
+        elif final is None:
             final = draw.final_states(state, masks, n, start, levels, steps, generator, self._starts(), method)
-        return {name: arguments.drawn(final[name], name) for name in self.spec.layers}
+        masks = {name: repeat_rows(mask, n // len(mask)) for name, mask in masks.items()}
+        final = final.replace(queries.restored(final, masks, lambda conditional: conditional.draw(generator)))
+        arguments.check_defined(final)
+        shown = [name for name in self.spec.layers if "." not in name]
+        return Layers({name: arguments.drawn(final[name], name) for name in shown}, self.spec, order=self._column_order)
 
     def to_pyro(self, summed: Collection[str] | str = ()) -> Callable[..., dict[str, Tensor]]:
         """A Pyro model function with one site for each layer, but for those `summed` out. Keywords observe layers."""
@@ -245,7 +265,7 @@ class Model(nn.Module):
         return pyro_model(self._base, names)
 
     def write_samples(self, path: PathLike, samples: Mapping[str, Tensor]) -> None:
-        """Write every layer to a .npz, or the largest visible one as a grid of pictures to a .png."""
+        """Write every layer to a .npz, a table to a .csv or .parquet, or the largest layer to a .png or .fasta."""
         write_layers(path, samples, self.spec)
 
     @torch.no_grad()
@@ -261,12 +281,14 @@ class Model(nn.Module):
         """Every sweep of a few long chains, after a warm-up of as many. Continuous layers that need it get NUTS."""
         chains, draws = arguments.count("chains", chains), arguments.count("draws", draws)
         warmup = max(draws, 200) if warmup is None else arguments.count("warmup", warmup, 0)
+        memory.check("the trace", chains * (draws + 4) * self._width, self._like, "ask for fewer chains or draws")
         state, masks = arguments.given_state(given, {}, self._base(), chains, self._generator())
         target, state = conditioned(state, masks, arguments.positive("temperature", temperature))
         times = chains // state.rows
         trace = draw.long_chains(
             target.repeat(times), state.repeat(times), draws, warmup, self._generator(), self._starts()
         )
+        arguments.check_defined(state.repeat(times).replace({name: values[:, -1] for name, values in trace.items()}))
         return Trace({name: arguments.drawn(values, name) for name, values in trace.items()})
 
     @torch.no_grad()
@@ -327,10 +349,8 @@ class Model(nn.Module):
         if settings.get("method") != "denoising":
             settings = {k: v for k, v in settings.items() if k in asked or k not in ("noise", "levels")}
         chosen = [settings["noise"]] if "noise" in settings else []
-        rows, held_out = (
-            bind(data, base, optional=chosen),
-            None if valid is None else bind(valid, base, optional=chosen),
-        )
+        rows = bind(data := read_data(data, self.spec), base, optional=chosen, complete=True)
+        held_out = None if valid is None else bind(valid, base, optional=chosen, complete=True)
         unset = {name for name, mark in self._unset.items() if mark == _fingerprint(self.params[name])}
         untouched = [name for name, param in self.spec.params.items() if name in unset and param.init is None]
         # Rescaling a net's argument would change what the weights that the user set or froze compute.
@@ -340,26 +360,44 @@ class Model(nn.Module):
         untrained = all(name in unset or isinstance(param.init, Expr) for name, param in self.spec.params.items())
         rows = rows if weights is None else rows.weighted(weights)
         run = Run(base, rows, held_out, settings, untrained, self._generator())
+        if self._finished and self._only_resume and run.is_same(self._finished):
+            warnings.warn("this run has finished; to train on, change the epochs or leave out the seed", stacklevel=2)
+            return self.history
         if self._unfinished:
             run.resume_if_same(*self._unfinished)
-        save = None if checkpoint is None else lambda: self.save(checkpoint)
-        if save:
-            # A path that cannot be written should fail now, not after the work.
-            save()
+        self._column_order = order_in(data, self.spec) if isinstance(data, Table) else self._column_order
+        open_names = sorted(set(untouched).difference(settings.get("freeze", ())))
+        return self._train(run, open_names, checkpoint if run.group.rank == 0 else None, callbacks, progress)
+
+    def _train(
+        self,
+        run: Run,
+        open_names: list[str],
+        checkpoint: PathLike | None,
+        callbacks: Sequence[Callable[["Model", dict[str, Any]], Any]],
+        progress: bool | None,
+    ) -> History:
+        if checkpoint is not None:
+            # A checkpoint of an unfinished run holds the parameters, their moments, and two earlier states of both.
+            check_writable(checkpoint, 6 * sum(value.nbytes for value in self.params.values()), CheckpointError)
+            remove_drafts(checkpoint)
+        save = None if checkpoint is None else functools.partial(self.save, checkpoint)
         report = Reporter(run, save, [functools.partial(call, self) for call in callbacks], progress)
-        self._run, self._unset, self._unfinished = run, {}, None
+        self._run, self._unset, self._unfinished, self._finished = run, {}, None, None
+        # Any other error may leave an update half done, so the last checkpoint is then left as it is.
         try:
-            run.go(
-                self._learned, sorted(set(untouched).difference(settings.get("freeze", ()))), report, bool(callbacks)
-            )
-        except KeyboardInterrupt:
-            self._unfinished = run.saved()
-            raise
+            with report.deferring_interrupts():
+                run.go(self._learned, open_names, report, bool(callbacks))
         finally:
-            report.bar.close()
             self._run, self.history = None, run.history
-            if save:
-                save()
+        interrupted = run.group.most(report.interrupted)
+        self._unfinished = run.saved() if interrupted and not run.done else None
+        self._finished = run.progress.request if run.done else None
+        if save:
+            save()
+        # No process goes on before the checkpoint is there.
+        if run.group.most(interrupted):
+            raise KeyboardInterrupt
         return self.history
 
     def save(self, path: PathLike) -> None:
@@ -369,7 +407,12 @@ class Model(nn.Module):
         tensors |= prefixed("params", dict(self.params)) | prefixed("learned", self._learned) | prefixed("run", run)
         tensors |= prefixed("hints", self._energy.hints)
         tensors[f"generator/{self._random.device.type}"] = self._random.get_state()
-        about = {"dtype": str(self.dtype).removeprefix("torch."), "history": self.history, "run": details}
+        about: dict[str, Any] = {
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "history": self.history,
+            "run": details,
+        }
+        about |= {"columns": self._column_order, "finished": self._finished}
         files.write(path, files.Checkpoint(self.spec.source, tensors, about))
 
     def restore(self, checkpoint: files.Checkpoint) -> None:
@@ -379,6 +422,7 @@ class Model(nn.Module):
             raise EnergyQLError(f"the parameter '{min(missing)}' is missing")
         self.set_params(under("params", tensors))
         self._learned, self.history = under("learned", tensors), History(checkpoint.details["history"])
+        self._column_order, self._finished = checkpoint.details.get("columns", []), checkpoint.details.get("finished")
         self._energy.hints |= under("hints", tensors)
         self._unfinished = checkpoint.details["run"] and (checkpoint.details["run"], under("run", tensors))
         if (state := checkpoint.tensors.get(f"generator/{self.device.type}")) is not None:

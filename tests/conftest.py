@@ -20,9 +20,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
-@pytest.fixture(params=["tuned", "torch"])
+os.environ.setdefault("ENERGYQL_DEVICE", "cpu")
+
+
+@pytest.fixture(params=["tuned", "torch", *["cuda"] * torch.cuda.is_available()])
 def backend(request, monkeypatch):
     monkeypatch.setenv("ENERGYQL_BACKEND", request.param)
+    monkeypatch.setenv("ENERGYQL_DEVICE", "cuda" if request.param == "cuda" else "cpu")
     return request.param
 
 

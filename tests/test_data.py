@@ -46,7 +46,7 @@ def changed(value, row=4):
         ("visible y: categorical(3)", [1, 2, 3], "row 2.*number the categories from 0"),
         ("visible y: categorical(3)", [0, 1.5], "row 1.*whole numbers"),
         ("visible y: categorical(3)", np.eye(3), "not one-hot"),
-        ('visible y: categorical("cat", "dog")', ["cat", "Dog"], "row 1: unknown label 'Dog'; did you mean 'dog'"),
+        ('visible y: categorical("cat", "dog")', ["cat", "dogg"], "row 1: unknown label 'dogg'; did you mean 'dog'"),
         ("visible n: poisson", [1, -1], "row 1.*from 0 up"),
         ("visible n: binomial(3)", [1, 5], r"declare binomial\(5\)"),
         ("visible n: multinomial(3)[2]", [[1, 2], [2, 2]], "row 1: the counts sum to 4, not 3"),

@@ -45,6 +45,37 @@ def test_double_counting(tmp_path, monkeypatch, capsys):
     assert corrected > plain + 0.5
 
 
-@pytest.mark.parametrize(("name", "count"), [("deep.py", 5), ("spike_and_slab.py", 1)])
+@pytest.mark.parametrize(("name", "count"), [("deep.py", 5), ("spike_and_slab.py", 1), ("bayes.py", 2)])
 def test_other_examples(name, count, tmp_path, monkeypatch, capsys):
     assert len(figures(name, tmp_path, monkeypatch, capsys)) == count
+
+
+def test_densities(tmp_path, monkeypatch, capsys):
+    found = figures("densities.py", tmp_path, monkeypatch, capsys, "1.5")
+    # One Gaussian scores -1.9 on the moons.
+    assert found[0] > -1.5 and len(list((tmp_path / "out").glob("*.png"))) == 4
+
+
+def test_images(tmp_path, monkeypatch, capsys):
+    accuracy, separation = figures("images.py", tmp_path, monkeypatch, capsys, "3")
+    assert accuracy > 0.8 and separation > 0.7 and (tmp_path / "out" / "jem.png").exists()
+
+
+def test_imputation(tmp_path, monkeypatch, capsys):
+    found = figures("imputation.py", tmp_path, monkeypatch, capsys, "sklearn:iris", "sklearn:wine")
+    assert found[0] < min(found[1:3]) and found[3] < min(found[4:])
+
+
+def test_ratings(tmp_path, monkeypatch, capsys):
+    ours, item_means = figures("ratings.py", tmp_path, monkeypatch, capsys)
+    assert ours < 0.8 * item_means
+
+
+def test_features(tmp_path, monkeypatch, capsys):
+    ours, *theirs = figures("features.py", tmp_path, monkeypatch, capsys)
+    assert ours > max(theirs)
+
+
+def test_proteins(tmp_path, monkeypatch, capsys, public_data):
+    assert figures("proteins.py", tmp_path, monkeypatch, capsys, str(public_data("WW_domain.fasta")), "8")[0] > 0.85
+    assert (tmp_path / "out" / "contacts.png").exists()

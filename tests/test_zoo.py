@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import array, clusters, nearest
+from scipy import sparse
 from scipy.special import ellipk
 from sklearn.datasets import load_digits
 
@@ -222,3 +223,12 @@ def test_jem_classifies():
     model, images = zoo("jem", width=4), 255 * large_digits()
     model.fit({"x": images[:1500], "y": DIGITS.target[:1500]}, epochs=10, steps=4)
     assert (array(model.infer({"x": images[1500:]})["y"])[:, 0].argmax(1) == DIGITS.target[1500:]).mean() > 0.7
+
+
+def test_ratings():
+    rng = np.random.default_rng(0)
+    full = 3 + rng.normal(size=(1500, 2)) @ rng.normal(size=(2, 60)) / 2
+    seen, model = rng.random(full.shape) < 0.3, zoo("ratings", items=60, features=16)
+    model.fit(sparse.csr_array(full * seen), epochs=20)
+    guess = array(model.infer(sparse.csr_array(full * seen), cells=~seen)["v"])
+    assert np.std(guess - full[~seen]) < 0.5 * np.std(full[~seen])

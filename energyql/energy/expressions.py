@@ -18,6 +18,9 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "silu": functional.silu,
 }
 
+# The labels of a vector times the transpose of a matrix.
+_LINEAR = ((0,), (1, 0)), (1,)
+
 
 def softplus(x: Tensor) -> Tensor:
     # torch's default threshold of 20 is off by 2e-9, which float64 sums can see.
@@ -57,6 +60,8 @@ def _compute(x: Expr, state: State) -> Tensor:
         return state.params[x.data][None]
     if x.op == "value":
         return state[x.data]
+    if x.op == "add" and (stage := _stage(x, state)) is not None:
+        return stage
     values = [evaluate(arg, state) for arg in x.args]
     first = values[0]
     if x.op in _ELEMENTWISE:
@@ -97,11 +102,23 @@ def _compute(x: Expr, state: State) -> Tensor:
     return _einsum(x, values)
 
 
+def _stage(x: Expr, state: State) -> Tensor | None:
+    """A net's linear stage as one operation on its parameters, which is the fewest that autograd can track."""
+    product, bias = x.args
+    if product.op == "einsum" and product.data == _LINEAR and bias.op == product.args[1].op == "param":
+        weight = product.args[1]
+        if bias.shape == weight.shape[:1]:
+            return functional.linear(
+                evaluate(product.args[0], state), state.params[weight.data], state.params[bias.data]
+            )
+    return None
+
+
 def _einsum(x: Expr, values: list[Tensor]) -> Tensor:
     inputs, output = x.data
     if len(values) == 2 and not x.args[1].layers and (inputs, output) == (((0,), (0, 1)), (1,)):
         return values[0] @ values[1][0]
-    if len(values) == 2 and not x.args[1].layers and (inputs, output) == (((0,), (1, 0)), (1,)):
+    if len(values) == 2 and not x.args[1].layers and x.data == _LINEAR:
         return functional.linear(values[0], values[1].squeeze(0))
     if len(values) == 2 and not x.args[0].layers and (inputs, output) == (((0, 1), (1,)), (0,)):
         return values[1] @ values[0][0].T

@@ -76,6 +76,9 @@ class JointGaussian:
         if self.free is not None:
             precision = precision * (self.free[:, :, None] & self.free[:, None, :]) + (~self.free).diag_embed()
         factor, failed = torch.linalg.cholesky_ex(precision)
+        if not factor.is_cpu:
+            # Asking would make the host wait. The NaN is caught where the draws or the parameters are next checked.
+            return torch.where(failed[:, None, None] > 0, torch.nan, factor)
         if failed.any():
             raise InfinitePartitionError(
                 f"Z is infinite: the energy does not rise in every direction of {', '.join(self.names)}"

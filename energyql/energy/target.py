@@ -122,7 +122,7 @@ class Target:
         for name in self.layout.modelled if near is None else near:
             if name in summed:
                 own = own - self.conditional(state, name).log_normaliser()
-            else:
+            elif self.reference is not None or self.layout.spec.layers[name].unit != "real":
                 unit = state.unit(name)
                 own = own - row_sum(unit.log_weight(self.tempered(name, unit.natural()), state.feature(name)))
         return own + scaled(self.interaction(state, summed, near), self.weight)

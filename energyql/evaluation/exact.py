@@ -19,6 +19,8 @@ Masks = Mapping[str, Tensor]
 _CHUNK = 2**19
 # log2 of the work, in features, that is always done for a row, and that is done for all rows together.
 _CHEAP_ROW, AFFORDABLE = 18, 31
+# The same for drawing, where chains are the alternative.
+_DRAWING = 25
 
 
 def _state_cost(layout: Layout, elimination: Elimination) -> float:
@@ -117,6 +119,34 @@ def summed_out(
             part = (align((log_weight - total[:, None]).exp().to(mean.dtype), mean) * mean).sum(1)
             means[name] = part + align((before - total).exp().to(mean.dtype), part) * means[name] if first else part
     return total, means
+
+
+def independent_draws(target: Target, state: State, count: int, generator: torch.Generator) -> State | None:
+    """That many exact draws for each row, if the states to list are few; else None."""
+    plan = affordable(target, state.rows, _DRAWING)
+    if plan is None or plan.log_states > 20 or not target.masks.keys().isdisjoint(plan.enumerated):
+        return None
+    precise, units = in_double(state) if plan.gaussian else state, [state.unit(name) for name in plan.enumerated]
+    many, drawn = target.repeat(count), precise.repeat(count)
+    if units:
+        numbers = torch.arange(round(2**plan.log_states), device=state.like.device)
+        weights = []
+        for some in numbers.split(max(1, int(_CHUNK / _state_cost(target.layout, plan) / state.rows))):
+            listed = precise.repeat(len(some)).replace(_listed(target, precise, plan.enumerated, some)[0])
+            weights.append(_closed_form(target.repeat(len(some)), listed, plan, ())[0].view(state.rows, -1))
+        chances = torch.cat(weights, 1).double().softmax(1)
+        if chances.isnan().any():
+            return None
+        picked = torch.multinomial(chances, count, replacement=True, generator=generator).flatten()
+        drawn = drawn.replace(_listed(target, precise.with_rows({}, 1), plan.enumerated, picked)[0])
+    if plan.gaussian:
+        features = JointGaussian(many, drawn, plan.gaussian).features(generator)
+        values = {name: drawn.unit(name).value(feature) for name, feature in features.items()}
+        drawn = drawn.replace(
+            {n: torch.where(many.masks[n], x, drawn[n]) if n in many.masks else x for n, x in values.items()}
+        )
+    drawn = drawn.replace({name: many.conditional(drawn, name).draw(generator) for name in plan.summed})
+    return state.with_rows({n: x.to(state.like) if x.is_floating_point() else x for n, x in drawn.items()}, drawn.rows)
 
 
 def in_double(state: State) -> State:

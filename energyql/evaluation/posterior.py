@@ -6,13 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from energyql.energy.expressions import evaluate
 from energyql.energy.state import State
 from energyql.energy.target import Conditional, Target, conditioned
 from energyql.errors import EnergyQLError
 from energyql.evaluation import exact, quadrature, variational
 from energyql.evaluation.exact import Masks
-from energyql.language.expr import Expr
 from energyql.planning.depth import is_belief_network
 from energyql.sampling.annealing import Annealer
 from energyql.sampling.equilibrium import mixing_sweeps, warn_unmixed
@@ -97,14 +95,17 @@ def posterior_means(
     for rows, part, missing in exact.by_pattern(state, masks):
         target, full = conditioned(part, missing, keep=wanted)
         plan = exact.affordable(target, total_rows, exact.AFFORDABLE + (4 if method == "exact" else -2))
-        means = exact.summed_out(target, full, plan, wanted)[1] if plan and method in (None, "exact") else None
+        means = None
+        if plan and method in (None, "exact"):
+            # Strongly correlated Gaussians need the precision.
+            means = exact.summed_out(target, exact.in_double(full) if plan.gaussian else full, plan, wanted)[1]
         # Mean field, which a forward pass would fall back on, is wrong for such layers.
         if means is None and method is None:
             found = quadrature.integral(target, full, _WORK * len(rows) / total_rows, wanted)
-            means = found and {name: mean.to(part.like) for name, mean in found.means.items()}
+            means = found and found.means
         if means is not None:
             order.append(rows)
-            parts.append({name: means[name] if name in means else full.feature(name) for name in wanted})
+            parts.append({name: means[name].to(part.like) if name in means else full.feature(name) for name in wanted})
         elif method == "exact":
             raise EnergyQLError(f"the posterior cannot be computed exactly: {exact.why_not_exact(part, missing)}")
         else:
@@ -123,14 +124,3 @@ def posterior_means(
         observed = name in masks and not state.unit(name).layer.categorical
         result[name] = torch.where(masks[name], mean, state[name]) if observed else mean
     return result
-
-
-def read_out(readouts: Mapping[str, Expr], state: State, means: Means) -> Means:
-    """Those expressions on the data, with what it leaves out at its posterior mean."""
-    if not readouts:
-        return {}
-    features = {
-        n: mean if state.unit(n).layer.categorical else state.unit(n).feature(mean) for n, mean in means.items()
-    }
-    state = state.probe(features)
-    return {name: evaluate(x, state).expand(state.rows, *x.shape) for name, x in readouts.items()}

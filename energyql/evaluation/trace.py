@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from energyql.errors import EnergyQLError
+from energyql.extras import require
 
 
 class Summary(dict[str, dict[str, np.ndarray]]):
@@ -51,10 +51,7 @@ class Trace(dict[str, Tensor]):
         return summary
 
     def to_arviz(self) -> Any:
-        try:
-            import arviz
-        except ImportError:
-            raise EnergyQLError("to_arviz needs ArviZ: pip install arviz") from None
+        arviz = require("arviz", "to_arviz")
         posterior = {name: draws.cpu().numpy() for name, draws in self.items()}
         if arviz.__version__.startswith("0."):
             return arviz.from_dict(posterior=posterior)

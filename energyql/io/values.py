@@ -1,12 +1,15 @@
 """Checking that a layer's cells are values of its unit."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from energyql.errors import DataError
+from energyql.io.cells import Cells, Streamed, chunks
 from energyql.language.spec import Layer
 
 _CHUNK_CELLS = 2**20
@@ -16,7 +19,7 @@ _CHUNK_CELLS = 2**20
 class Column:
     layer: Layer
     # [rows, units], as the user gave them.
-    cells: Tensor
+    cells: Cells
     # A cell times scale plus shift is the unit's value; for binary and spin units, the probability of a 1.
     scale: float = 1.0
     shift: float = 0.0
@@ -42,9 +45,13 @@ class _Survey:
     has_missing: bool = False
 
 
-def _survey(cells: Tensor, layer: Layer) -> _Survey:
+def _survey(cells: Cells, layer: Layer) -> _Survey:
     found = _Survey()
-    for chunk in cells.split(max(1, _CHUNK_CELLS // layer.size)):
+    if isinstance(cells, Streamed) and cells.matrix is not None:
+        # The stored cells, and one for all the others.
+        absent = [math.nan if layer.presence else 0.0] * (cells.matrix.nnz < math.prod(cells.shape))
+        cells = torch.from_numpy(np.append(cells.matrix.data, absent))[:, None]
+    for chunk in chunks(cells, _CHUNK_CELLS):
         low, high = map(float, chunk.aminmax())
         if math.isnan(low) or (layer.categorical and low < 0):
             present = chunk[~_missing(chunk, layer)]
@@ -85,9 +92,17 @@ def _fix(layer: Layer, found: _Survey) -> str:
     return "use gaussian units for real values"
 
 
+def _numbered(cells: Cells) -> Iterator[tuple[int, Tensor]]:
+    """Runs of rows in float64, each with the number of its first."""
+    first = 0
+    for chunk in chunks(cells, _CHUNK_CELLS):
+        yield first, chunk.double()
+        first += len(chunk)
+
+
 @torch.no_grad()
-def checked(cells: Tensor, layer: Layer, dtype: torch.dtype) -> Column:
-    if cells.is_complex():
+def checked(cells: Cells, layer: Layer, dtype: torch.dtype) -> Column:
+    if isinstance(cells, Tensor) and cells.is_complex():
         raise DataError(f"the data for layer '{layer.name}' is complex; units take real values")
     found, (least, most, words) = _survey(cells, layer), _support(layer)
     two_state = layer.unit in ("binary", "spin")
@@ -98,15 +113,15 @@ def checked(cells: Tensor, layer: Layer, dtype: torch.dtype) -> Column:
     spins = layer.unit == "spin" and not layer.range and not states
     if found.low < max(low, -largest) or found.high > min(high, largest) or (whole and not found.whole) or spins:
         values = f"{low:g} to {high:g}, its range" if layer.range else words
-        for first in range(0, len(cells), max(1, _CHUNK_CELLS // layer.size)):
-            chunk = cells[first : first + max(1, _CHUNK_CELLS // layer.size)].double()
+        for first, chunk in _numbered(cells):
             wrong = (chunk < max(low, -largest)) | (chunk > min(high, largest))
             wrong |= chunk.abs() != 1 if spins else (chunk.frac() != 0) & whole
             for row, unit in (wrong & ~_missing(chunk, layer)).nonzero()[:1].tolist():
-                cell = f"layer '{layer.name}', row {first + row}, cell {unit}"
+                cell = f"layer '{layer.name}', row {first + row}, "
+                cell += f"column '{layer.columns[unit]}'" if layer.columns else f"cell {unit}"
                 raise DataError(f"{cell} is {chunk[row, unit]:g}, but the layer takes {values}; {_fix(layer, found)}")
     if found.has_missing and layer.role == "input":
-        row = int(_missing(cells, layer).any(1).nonzero()[0])
+        row = next(first + int(r) for first, part in _numbered(cells) for r in _missing(part, layer).any(1).nonzero())
         raise DataError(
             f"layer '{layer.name}', row {row}: an input cannot be missing; make the layer visible to model it"
         )

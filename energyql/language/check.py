@@ -20,28 +20,43 @@ from energyql.language.layers import check_layer, parameter_shapes
 from energyql.language.nets import Pipeline, Supplied, read_pipeline
 from energyql.language.scope import AlreadyReported, Scope, at, spelled, split_arguments
 from energyql.language.settings import KERNELS, SETTINGS, SettingError
-from energyql.language.spec import UNITS, Coupling, Formula, Normal, Param, Penalty, Place, Spec, UnitKind
+from energyql.language.spec import UNITS, Coupling, Formula, Layer, Normal, Param, Penalty, Place, Spec, UnitKind
 from energyql.language.syntax import Mistake, Node, Statement, parse, statements
 
-_PARAM_OPTIONS = ("init", "learn", "l1", "l2")
+PARAM_OPTIONS = ("init", "learn", "l1", "l2")
 
 
-def check(
+def normalised(source: str, filename: str) -> str:
+    if len(source) > limits.SOURCE_CHARACTERS:
+        message = f"the model is longer than the limit of {limits.SOURCE_CHARACTERS:,} characters; pass data as consts"
+        raise Spec("", filename).error((Place(1, 1), message))
+    return source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def analyse(
     source: str,
     filename: str = "<string>",
     consts: Mapping[str, Any] | None = None,
     units: Mapping[str, UnitKind] | None = None,
     kernels: Collection[str] = (),
     nets: Mapping[str, Supplied] | None = None,
-) -> Spec:
-    """The checked model, or a CompileError. `units`, `kernels` and `nets` are the user's own."""
-    if len(source) > limits.SOURCE_CHARACTERS:
-        message = f"the model is longer than the limit of {limits.SOURCE_CHARACTERS:,} characters; pass data as consts"
-        raise Spec("", filename).error((Place(1, 1), message))
-    spec = Spec(source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), filename)
+) -> tuple[Spec, list[tuple[Place, str]]]:
+    """As much of the model as is right, and the mistakes. `units`, `kernels` and `nets` are the user's own."""
+    spec, mistakes = Spec(normalised(source, filename), filename), list[tuple[Place, str]]()
     checker = _Checker(spec, dict(consts or {}), UNITS | dict(units or {}), (*KERNELS, *kernels), nets or {})
-    mistakes = [mistake for statement in statements(spec.source) for mistake in checker.read(statement)]
-    if mistakes := mistakes or checker.finish():
+    written = list(itertools.islice(statements(spec.source), limits.STATEMENTS + 1))
+    if len(written) > limits.STATEMENTS:
+        raise spec.error((written[-1].start, f"the model has more than the limit of {limits.STATEMENTS:,} statements"))
+    with limits.constant_budget():
+        for statement in written:
+            mistakes += checker.read(statement) if len(mistakes) < limits.MISTAKES else []
+    return spec, mistakes or checker.finish()
+
+
+def check(source: str, filename: str = "<string>", *args: Any) -> Spec:
+    """The checked model, or a CompileError. The arguments are those of `analyse`."""
+    spec, mistakes = analyse(source, filename, *args)
+    if mistakes:
         raise spec.error(*mistakes)
     return spec
 
@@ -56,16 +71,18 @@ class _Checker:
         supplied: Mapping[str, Supplied],
     ) -> None:
         self.spec, self.overrides, self.units, self.kernels, self.supplied = spec, overrides, units, kernels, supplied
-        self.scope = Scope()
+        self.scope = Scope(spec.values)
         self.const_names: list[str] = []
         self.statement = Statement("", 1)
 
     def read(self, statement: Statement) -> list[tuple[Place, str]]:
         self.statement = statement
         mistakes = []
+        self.scope.placed.clear()
         try:
             body, options = parse(statement).children
             getattr(self, f"_{body.data}")(body, options)
+            self.spec.places |= {name: statement.place(place) for name, place in self.scope.placed.items()}
             return []
         except Mistake as mistake:
             mistakes.append((statement.place(mistake.place), mistake.message))
@@ -103,6 +120,12 @@ class _Checker:
             cycle = error.args[1]
             closing = [term for term in directed if term.layers <= set(cycle)][-1]
             mistakes.append((closing.place, f"directed couplings form a cycle: {' -> '.join(cycle)}"))
+        mistakes += [
+            (term.place, f"'{name}' has missing=drop, so it can have no directed coupling")
+            for term in directed
+            for name in term.layers
+            if self.spec.layers[name].presence
+        ]
         for other in self.spec.terms:
             if other not in directed and (clash := other.layers & children):
                 reason = f"'{min(clash)}' is drawn from its parents, so it can have no undirected coupling or term"
@@ -135,6 +158,10 @@ class _Checker:
         value = expr.leaf("value", layer.name, layer.shape) if layer.kind.standardised else layer.feature
         self.scope.declare(layer.name, value, name)
         self.spec.layers[layer.name] = layer
+        if layer.presence:
+            self.spec.layers[layer.presence] = Layer(
+                layer.presence, "input", "binary", UnitKind(), layer.shape, layer.place, 2
+            )
         if layer.kind.standardised:
             self.scope.declare(f"{name}.z", layer.feature, name)
         for short, shape in parameter_shapes(layer).items():
@@ -180,7 +207,7 @@ class _Checker:
     def _param(self, node: Node, options: Node | None) -> None:
         where, shape = node.children
         name = spelled(where) or ""
-        _, named = split_arguments(options, _PARAM_OPTIONS, "a parameter")
+        _, named = split_arguments(options, PARAM_OPTIONS, "a parameter")
         if "." in name and self.scope.look_up(name, where).op != "param":
             raise Mistake(where, f"'{name}' is not a parameter")
         if name not in self.spec.params or shape or not named:
@@ -201,7 +228,7 @@ class _Checker:
         self.scope.check_new(name, node.children[0])
         if name in FUNCTIONS:
             raise Mistake(node.children[0], f"'{name}' is a built-in function; give the net another name")
-        place, (_, named) = self.statement.start, split_arguments(options, _PARAM_OPTIONS, "a net")
+        place, (_, named) = self.statement.start, split_arguments(options, PARAM_OPTIONS, "a net")
         # Options are read here, where a mistake in them lies, and applied when a call makes the parameters.
         self.spec.params[name] = Param(name, (), place, net=name)
         try:
@@ -276,7 +303,7 @@ class _Checker:
 
     def _couple(self, node: Node, options: Node | None) -> None:
         left, arrow, right, kind, alias = node.children
-        _, named = split_arguments(options, ("weight", *_PARAM_OPTIONS), "a coupling")
+        _, named = split_arguments(options, ("weight", *PARAM_OPTIONS), "a coupling")
         pairs = list(itertools.product(left.children, right.children))
         if alias and len(pairs) > 1:
             raise Mistake(alias, "'as' names one weight, but this statement makes several; write one line for each")

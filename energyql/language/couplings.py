@@ -95,7 +95,7 @@ def _grid(a: End, b: End, given: dict[str, Node], scope: Scope) -> Wiring:
     if a.size == 1:
         raise ShapeError(f"a grid needs two or more sites, and '{a.name}' has one")
     periodic = "periodic" in given and scope.flag(given["periodic"], "periodic")
-    expr.check_size((len(a.shape), a.size), limits.CONSTANT_ELEMENTS)
+    expr.check_constant((len(a.shape), a.size))
     sites = np.arange(a.size).reshape(a.shape)
     pairs, slots = [], []
     for axis, length in enumerate(a.shape):
@@ -124,7 +124,7 @@ def _edges(a: End, b: End, given: dict[str, Node], scope: Scope) -> Wiring:
     return Wiring("edges", a, b, (len(pairs),), {"pairs": pairs, "width": a.width})
 
 
-_KINDS: dict[str, tuple[Callable[[End, End, dict[str, Node], Scope], Wiring], tuple[str, ...]]] = {
+KINDS: dict[str, tuple[Callable[[End, End, dict[str, Node], Scope], Wiring], tuple[str, ...]]] = {
     "dense": (_dense, ()),
     "conv": (_conv, ("k", "stride", "padding")),
     "grid": (_grid, ("periodic",)),
@@ -134,9 +134,9 @@ _KINDS: dict[str, tuple[Callable[[End, End, dict[str, Node], Scope], Wiring], tu
 
 def wire(a: End, b: End, kind: Node | None, directed: bool, where: Node, scope: Scope) -> Wiring:
     name, arguments = kind.children if kind else ("dense", None)
-    if name not in _KINDS:
-        raise Mistake(kind or where, f"unknown coupling '{name}'{suggest(name, _KINDS)}")
-    build, keywords = _KINDS[name]
+    if name not in KINDS:
+        raise Mistake(kind or where, f"unknown coupling '{name}'{suggest(name, KINDS)}")
+    build, keywords = KINDS[name]
     positional, named = split_arguments(arguments, keywords, name)
     if len(positional) > len(keywords) or named.keys() & keywords[: len(positional)]:
         raise Mistake(kind or where, f"too many arguments for {name}")

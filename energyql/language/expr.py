@@ -71,6 +71,13 @@ def check_size(shape: Sequence[int], limit: int = limits.ELEMENTS) -> None:
         raise ShapeError(f"shape {show(shape)} has more than the limit of {limit:,} elements")
 
 
+def check_constant(shape: Sequence[int]) -> None:
+    """Before an array of that shape is computed here."""
+    check_size(shape, limits.CONSTANT_ELEMENTS)
+    if not limits.spend(math.prod(shape)):
+        raise ShapeError(f"the model's constants take more than the limit of {limits.CONSTANT_WORK:,} elements in all")
+
+
 def leaf(op: str, name: str, shape: Shape) -> Expr:
     check_size(shape)
     names, none = frozenset([name]), frozenset[str]()
@@ -86,7 +93,8 @@ def const(value: Any) -> Expr:
 
 def node(op: str, args: Sequence[Expr], shape: Shape, data: Any = None, fold: Callable[..., Any] | None = None) -> Expr:
     if fold and all(arg.op == "const" for arg in args):
-        check_size(shape, limits.CONSTANT_ELEMENTS)
+        # A reduction's work is in its argument, and a reshape does none.
+        check_constant(max([shape, *(arg.shape for arg in args)], key=math.prod) if op != "reshape" else ())
         with np.errstate(all="ignore"):
             return const(fold(*(arg.data for arg in args)))
     check_size(shape)
@@ -156,7 +164,7 @@ def permute(x: Expr, axes: Sequence[int]) -> Expr:
 
 def positions(x: Expr) -> Array:
     """Each element's place in row-major order. Rearranging these describes any rearrangement of `x`."""
-    check_size(x.shape, limits.CONSTANT_ELEMENTS)
+    check_constant(x.shape)
     return np.arange(x.size).reshape(x.shape)
 
 
@@ -212,7 +220,7 @@ def einsum(operands: Sequence[tuple[Expr, Sequence[Any]]], output: Sequence[Any]
     def fold(*values: Array) -> Any:
         return np.einsum(*(item for pair in zip(values, inputs, strict=True) for item in pair), result, optimize=True)
 
-    affordable = math.prod(sizes.values()) <= limits.ELEMENTS
+    affordable = math.prod(sizes.values()) <= limits.CONSTANT_ELEMENTS and limits.spend(math.prod(sizes.values()))
     return node("einsum", args, tuple(sizes[label] for label in output), (inputs, result), fold if affordable else None)
 
 

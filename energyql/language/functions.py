@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -91,7 +92,8 @@ def _rearrange(scope: "Scope", args: list[Node], named: Named) -> Expr:
     x, pattern = scope.expression(args[0]), scope.text(args[1], "rearrange's pattern")
     sizes = {name: scope.integer(node, "a size", least=1) for name, node in named.items()}
     try:
-        return expr.take(x, einops.rearrange(expr.positions(x), pattern, **sizes))
+        with warnings.catch_warnings(action="ignore"):
+            return expr.take(x, einops.rearrange(expr.positions(x), pattern, **sizes))
     except (einops.EinopsError, ValueError, TypeError) as error:
         cause = str(error).strip().split("\n")[-1].strip()
         raise ShapeError(f"cannot rearrange shape {expr.show(x.shape)}: {cause}") from None

@@ -10,6 +10,7 @@ from energyql.language.scope import Scope, at, spelled, split_arguments
 from energyql.language.spec import Layer, Place, Spec, UnitKind
 from energyql.language.syntax import Mistake, Node
 
+LAYER_OPTIONS = ("range", "bias", "missing", "columns")
 _FAMILIAR = {"bernoulli": "binary", "normal": "gaussian", "ising": "spin", "potts": "categorical", "relu": "rectified"}
 _USAGE = {
     "categorical": 'categorical(K) or categorical("a", "b")',
@@ -67,7 +68,7 @@ def _with_arguments(layer: Layer, args: list[Node], where: Node, scope: Scope, s
 
 
 def _with_options(layer: Layer, options: Node | None, scope: Scope) -> Layer:
-    _, named = split_arguments(options, ("range", "bias", "missing", "columns"), "a layer")
+    _, named = split_arguments(options, LAYER_OPTIONS, "a layer")
     for key, value in named.items():
         if key != "bias" and layer.role == "hidden":
             raise Mistake(value, f"'{key}' describes data, and a hidden layer has none")
@@ -75,7 +76,9 @@ def _with_options(layer: Layer, options: Node | None, scope: Scope) -> Layer:
             layer = replace(layer, bias=scope.choice(value, "bias", ("unit", "channel", "none")))
         elif key == "missing":
             if scope.choice(value, "way to treat missing cells", ("marginalize", "drop")) == "drop":
-                raise Mistake(value, "missing=drop is not supported in this version")
+                if layer.role == "input" or layer.total is not None or (layer.unit == "real" and not layer.bounds):
+                    raise Mistake(value, "missing=drop needs a visible layer whose units each have a density alone")
+                layer = replace(layer, presence=f"{layer.name}.present")
         elif key == "range":
             ends = scope.constant(value, "a range")
             if ends.shape != (2,) or ends[0] >= ends[1]:
@@ -84,7 +87,12 @@ def _with_options(layer: Layer, options: Node | None, scope: Scope) -> Layer:
                 raise Mistake(value, f"{layer.unit} data are whole numbers, and take no range")
             layer = replace(layer, range=(float(ends[0]), float(ends[1])))
         else:
-            raise Mistake(value, "table columns are not supported in this version; pass an array for each layer")
+            names = tuple(
+                scope.text(item, "a column") for item in (value.children if value.data == "list" else [value])
+            )
+            if len(names) != layer.size or len(set(names)) < len(names):
+                raise Mistake(value, f"'{layer.name}' needs {layer.size} different columns, one for each unit")
+            layer = replace(layer, columns=names)
     return layer
 
 

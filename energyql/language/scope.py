@@ -11,7 +11,8 @@ from energyql.errors import suggest
 from energyql.language import expr, limits
 from energyql.language.expr import Array, Expr, Shape, ShapeError
 from energyql.language.functions import FUNCTIONS
-from energyql.language.syntax import Mistake, Node
+from energyql.language.spec import Place
+from energyql.language.syntax import Mistake, Node, place_of
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "^": "pow"}
 
@@ -56,8 +57,10 @@ def split_arguments(
 
 
 class Scope:
-    def __init__(self) -> None:
-        self.values: dict[str, Expr] = {}
+    def __init__(self, values: dict[str, Expr]) -> None:
+        self.values = values
+        # Where in the present statement each new name stands.
+        self.placed: dict[str, Place] = {}
         self.nets: dict[str, Callable[[list[Expr]], Expr]] = {}
         self.failed: set[str] = set()
 
@@ -66,6 +69,7 @@ class Scope:
             raise Mistake(where, f"'{name}' is not a valid name")
         if name in self.values or name in self.nets:
             raise Mistake(where, f"'{name}' is already declared")
+        self.placed[name] = place_of(where)
 
     def declare(self, name: str, value: Expr, where: Node | Token) -> None:
         self.check_new(name, where)
@@ -130,7 +134,8 @@ class Scope:
     def text(self, node: Node, what: str) -> str:
         if node.data != "string":
             raise Mistake(node, f"{what} must be text in quotes")
-        return str(node.children[0][1:-1])
+        quote = node.children[0][0]
+        return str(node.children[0][1:-1].replace(2 * quote, quote))
 
     def choice(self, node: Node, what: str, choices: Sequence[str]) -> str:
         word = self.text(node, what) if node.data == "string" else spelled(node)
@@ -196,7 +201,7 @@ class Scope:
         index = tuple(self._subscript(subscript) for subscript in subscripts)
         try:
             # An array of empty records takes no memory, so this finds the size before anything is allocated.
-            expr.check_size(np.empty(value.shape, dtype=[])[index].shape, limits.CONSTANT_ELEMENTS)
+            expr.check_constant(np.empty(value.shape, dtype=[])[index].shape)
             return expr.take(value, expr.positions(value)[index])
         except (IndexError, ValueError) as error:
             raise ShapeError(f"cannot index shape {expr.show(value.shape)}: {error}") from None

@@ -8,7 +8,7 @@ from typing import Any
 from energyql.errors import suggest
 from energyql.language.spec import Spec
 
-METHODS = ("pcd", "cd", "pt", "ptt", "exact", "pseudolikelihood", "score_matching", "denoising")
+METHODS = ("pcd", "cd", "pt", "ptt", "exact", "em", "pseudolikelihood", "score_matching", "denoising")
 # The methods that run no chains.
 CHAINLESS = METHODS[-3:]
 PRETRAINING = ("greedy", "dbm", "none", "only")

@@ -61,6 +61,9 @@ class Layer:
     bounds: tuple[float, float] | None = None
     range: tuple[float, float] | None = None
     bias: str = "unit"
+    columns: tuple[str, ...] = ()
+    # Under `missing=drop`: the input that the checker adds, which is 1 at the cells that a row has.
+    presence: str | None = None
 
     @property
     def size(self) -> int:
@@ -69,6 +72,18 @@ class Layer:
     @property
     def categorical(self) -> bool:
         return self.unit == "categorical"
+
+    @property
+    def units(self) -> str:
+        """As a declaration has them, such as `categorical(3)[10]`."""
+        given = self.bounds or (self.total,) if self.bounds or self.total else ()
+        given = (
+            (self.states - (self.unit == "binomial"),) if self.states and self.unit not in ("binary", "spin") else given
+        )
+        arguments = (
+            f"({', '.join(value if isinstance(value, str) else f'{value:g}' for value in given if value is not None)})"
+        )
+        return self.unit + arguments * bool(given) + expr.show(self.shape) * (self.shape != (1,))
 
     @property
     def switch(self) -> bool:
@@ -188,6 +203,9 @@ class Spec:
     terms: list[Term] = field(default_factory=list)
     # Each coupling's weight by name, in its documented shape.
     weights: dict[str, Expr] = field(default_factory=dict)
+    # Every name's meaning, and where it is declared.
+    values: dict[str, Expr] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
     # Each net that is called: a pipeline's first argument, or None for one from Python.
     nets: dict[str, Expr | None] = field(default_factory=dict)
     # What `infer` can read besides layers: lets, named terms and the stages of nets.
@@ -203,6 +221,12 @@ class Spec:
     @property
     def modelled(self) -> tuple[str, ...]:
         return self.named("visible", "hidden")
+
+    @property
+    def observed(self) -> tuple[str, ...]:
+        """The layers that the user's data holds."""
+        implied = {self.train.get("noise"), *(layer.presence for layer in self.layers.values())}
+        return tuple(name for name in self.named("visible", "input") if name not in implied)
 
     def same_model(self, other: "Spec") -> bool:
         consts = self.consts.keys() == other.consts.keys()

@@ -46,13 +46,16 @@ _WORDS = {
 _HABITS = {"**": "a power is written '^'", ";": "write one statement a line", "//": "a comment starts with '#'"}
 
 
+def place_of(where: Node | Token | Place) -> Place:
+    start = where.meta if isinstance(where, Node) else where
+    return Place(getattr(start, "line", None) or 1, getattr(start, "column", None) or 1)
+
+
 class Mistake(Exception):
     """An error at a node of the statement being checked."""
 
     def __init__(self, where: Node | Token | Place, message: str) -> None:
-        if isinstance(where, Node):
-            where = Place(getattr(where.meta, "line", 1), getattr(where.meta, "column", 1))
-        self.place = Place(where.line or 1, where.column or 1)
+        self.place = place_of(where)
         self.message = message
 
 
@@ -89,22 +92,24 @@ def _parser() -> Lark:
 
 def statements(source: str) -> Iterator[Statement]:
     """Split text into statements. One goes on while a bracket is open, and across a line break at a `|`."""
-    pending: list[str] = []
-    depth = first = 0
+    lines = source.split("\n")
+    first = last = depth = 0
     piped = False
-    for number, line in enumerate(source.split("\n"), start=1):
-        code = _TEXT_OR_COMMENT.sub(lambda found: '""' if found[1] else "", line)
-        goes_on = depth > 0 or piped or code.lstrip().startswith("|")
-        piped = code.rstrip().endswith("|") if code.strip() else piped
-        if pending and (not goes_on or _NEW_STATEMENT.match(code)):
-            yield Statement("\n".join(pending), first)
-            pending, depth = [], 0
-        if pending or code.strip():
-            first = first if pending else number
-            pending.append(line)
-            depth += sum(map(code.count, "([")) - sum(map(code.count, ")]"))
-    if pending:
-        yield Statement("\n".join(pending), first)
+    for number, line in enumerate(lines, start=1):
+        if not (code := _TEXT_OR_COMMENT.sub(lambda found: '""' if found[1] else "", line).strip()):
+            continue
+        if first and (not (depth > 0 or piped or code.startswith("|")) or _NEW_STATEMENT.match(code)):
+            yield Statement("\n".join(lines[first - 1 : last]), first)
+            first = depth = 0
+        first, last, piped = first or number, number, code.endswith("|")
+        depth += sum(map(code.count, "([")) - sum(map(code.count, ")]"))
+    if first:
+        yield Statement("\n".join(lines[first - 1 : last]), first)
+
+
+def tokens(statement: Statement) -> list[Token]:
+    parse(statement)
+    return list(_parser().parse_interactive(statement.source).iter_parse())
 
 
 def parse(statement: Statement) -> Node:

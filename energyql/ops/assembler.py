@@ -299,7 +299,7 @@ def assemble(position: Expr, roots: Sequence[Expr], moving: Collection[str]) -> 
         tables=np.concatenate(assembler.tables),
         inputs=inputs,
         weights=list(assembler.weights),
-        packing=np.concatenate(assembler.packing).astype(np.int32),
+        packing=np.concatenate(assembler.packing).astype(np.uint32),
         results=[(buffer.address, sum(number < end for number in numbers)) for buffer, end in ends],
         position=start.address,
         memory=memory,

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import prange, types
 
+from energyql.ops import threads
 from energyql.ops.instructions import (
     ABS,
     ADD,
@@ -226,3 +227,21 @@ def load_tile(tape: Tape, memory: Any, first: int, chains: int, fresh: bool) -> 
             )
             for i in range(np.uint64(part.size)):
                 out[i * np.uint64(LANES)] = given[i]
+
+
+@threads.entry
+def _pack(weights: Any, packing: Any, out: Any, shared: bool) -> None:
+    count = len(out)
+    if shared:
+        for i in prange(count):
+            out[i] = weights[packing[i]]
+    else:
+        for i in range(count):
+            out[i] = weights[packing[i]]
+
+
+def packed(weights: Any, packing: Any) -> Any:
+    out = threads.empty(len(packing))
+    with threads.pool(threads.pieces(len(out) / 4)) as shared:
+        _pack(weights, packing, out, shared)
+    return out

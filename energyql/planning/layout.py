@@ -7,9 +7,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from energyql.language.degree import whole_power
+from energyql.language.expr import Expr
 from energyql.language.settings import GRADIENT_KERNELS
 from energyql.language.spec import Formula, Spec, Term
 from energyql.planning import schemes
+from energyql.planning.derivative import in_order
 from energyql.planning.lowering import lower
 from energyql.planning.schemes import Scheme
 from energyql.planning.terms import child_of, products, term_degree
@@ -48,6 +51,21 @@ class Structure:
                 self.parents[child] = self.parents.get(child, frozenset()) | term.layers - {child}
         self._layouts: dict[tuple[frozenset[str], tuple[str, ...]], Layout] = {}
         self._schemes: dict[tuple[str, tuple[Term, ...]], Scheme] = {}
+
+    @functools.cached_property
+    def partial(self) -> list[Term]:
+        """The terms that may be undefined somewhere."""
+
+        def risky(x: Expr) -> bool:
+            return (
+                x.op in ("log", "sqrt", "call")
+                or (x.op == "div" and bool(x.args[1].layers))
+                or (x.op == "pow" and whole_power(x) is None)
+            )
+
+        return [
+            t for t in self.terms if isinstance(t, Formula) and any(map(risky, in_order([t.summand], lambda _: True)))
+        ]
 
     def layout(self, free: Collection[str], prunable: Collection[str] | None = None) -> "Layout":
         """`prunable` layers, by default all the free ones, are wholly free and not tempered."""
@@ -128,6 +146,8 @@ class Layout:
 
     def _reason(self, group: list[str]) -> str:
         shared = f"; {', '.join(group)} share no term, so they are one block" if len(group) > 1 else ""
+        if len(group) > 1 and not any(self.curved((name,)) or name in self.spec.kernels for name in group):
+            return f"E is affine in each, so their conditionals are exact{shared}"
         return "; ".join(self.scheme(name).reason for name in group) + shared
 
     @functools.cached_property

@@ -8,6 +8,7 @@ import numpy as np
 from energyql.language import expr
 from energyql.language.expr import Array, Expr, Labels, ShapeError
 from energyql.language.spec import Coupling, Formula, Spec, Term
+from energyql.planning.derivative import spelled_out, substituted
 from energyql.planning.polynomial import Factor, Monomial, TooComplex, contract, monomials, selection
 from energyql.planning.terms import Bias, Normaliser
 
@@ -20,7 +21,7 @@ _SPARSE_SHARE = 0.05
 def lower(spec: Spec) -> list[Term]:
     """Terms with the same sum as the model's, each as plain as can be shown."""
     terms: list[Term] = []
-    for term in spec.terms:
+    for term in (_gated(term, spec) for term in spec.terms):
         if isinstance(term, Formula):
             for piece in _pieces(term.summand, {}):
                 terms += _recognise(replace(term, summand=_summand(piece)), spec)
@@ -30,6 +31,19 @@ def lower(spec: Spec) -> list[Term]:
         if parents := tuple(term for term in spec.terms if isinstance(term, Coupling) and term.child == layer.name):
             terms.append(Normaliser(text=parents[0].text, place=parents[0].place, child=layer, couplings=parents))
     return terms
+
+
+def _gated(term: Term, spec: Spec) -> Term:
+    """A dropped cell reaches no term. It is then independent of the rest, and summing it out cancels against Z."""
+    leaves = {}
+    for layer in map(spec.layers.__getitem__, term.layers):
+        if layer.presence:
+            present = expr.reshape(spec.layers[layer.presence].feature, [*layer.shape, *[1] * layer.categorical])
+            for op in ("feature", "value"):
+                leaves[op, layer.name] = expr.apply("mul", expr.leaf(op, layer.name, layer.feature_shape), present)
+    if not leaves:
+        return term
+    return Formula(text=term.text, place=term.place, summand=substituted([spelled_out(term)], leaves)[0])
 
 
 def _with_argument(x: Expr, position: int, argument: Expr) -> Expr:
@@ -47,7 +61,8 @@ def _pieces(x: Expr, known: dict[Expr, list[Expr]]) -> list[Expr]:
     """Expressions of x's shape that add up to it."""
     if x not in known:
         found = [x]
-        if x.layers and x.op in ("add", "sub"):
+        # A number added to the whole tells the planner nothing.
+        if x.layers and x.op in ("add", "sub") and (x.size > 1 or all(arg.layers for arg in x.args)):
             first, second = (_pieces(arg, known) for arg in x.args)
             second = [expr.apply("neg", piece) for piece in second] if x.op == "sub" else second
             found = [expr.broadcast(piece, x.shape) for piece in first + second]

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from energyql import html
 from energyql.errors import TrainingError
 from energyql.language.expr import Expr
 from energyql.language.settings import CHAINLESS
-from energyql.language.spec import Coupling
-from energyql.planning import pretraining
+from energyql.language.spec import Coupling, Spec
+from energyql.planning import families, pretraining
 from energyql.planning.depth import is_belief_network, not_multilinear
 from energyql.planning.layout import Block, Structure, integrable
 from energyql.planning.pretraining import Shallow
@@ -27,7 +28,9 @@ _NEGATIVE = {
     "pt": "parallel tempering",
     "ptt": "chains that swap with frozen copies of the model",
     "exact": "the exact sum over all states",
+    "em": "expectation-maximisation, as this is a mixture; cross-validation picks how many categories to use",
 }
+_FOR_GRADIENTS = {"lr", "steps", "chains", "optimizer", "freeze", "predict", "smoothing"}
 _CHAINLESS = {
     "pseudolikelihood": "each unit's likelihood given the others",
     "score_matching": "matching the gradient of the log density",
@@ -117,11 +120,23 @@ def _pretraining_stage(shallow: Shallow, kind: str, share: float) -> Stage:
     return Stage(method, shallow.lower + shallow.upper, reason, share=share, shallow=shallow)
 
 
+def method_of(spec: Spec, settings: Mapping[str, Any]) -> str:
+    if "method" in settings:
+        return str(settings["method"])
+    if families.mixture(spec) and _FOR_GRADIENTS.isdisjoint(settings):
+        return "em"
+    # Each row's model is its own, and a chain for each would be as large as the data made dense.
+    return "cd" if any(layer.presence for layer in spec.layers.values()) else "pcd"
+
+
 def check_settings(structure: Structure, settings: Mapping[str, Any]) -> None:
     """Refuse a method that would be wrong for the model."""
     spec, method = structure.spec, settings.get("method")
     if method != "denoising" and (key := next((key for key in ("noise", "levels") if key in settings), None)):
         raise TrainingError(f"{key} is a setting of method=denoising")
+    if method == "em" and not (families.mixture(spec) and {"predict", "freeze"}.isdisjoint(settings)):
+        shape = "one hidden category coupled to each visible layer, of which at most one is gaussian and self-coupled"
+        raise TrainingError(f"em needs a plain mixture with nothing frozen: {shape}")
     if method not in ("score_matching", "denoising"):
         return
     if len(settings.get("levels", ())) > 1 and "noise" not in settings:
@@ -141,7 +156,7 @@ def check_settings(structure: Structure, settings: Mapping[str, Any]) -> None:
 
 
 def _negative_phase(structure: Structure, settings: Mapping[str, Any]) -> str:
-    spec, method = structure.spec, settings.get("method", "pcd")
+    spec, method = structure.spec, method_of(structure.spec, settings)
     layout = structure.layout(spec.modelled)
     kind = "Langevin chains with momentum" if layout.neural and not spec.kernels else "chains"
     if method == "pcd" and layout.sliding and ("buffer" in settings or (layout.neural and not layout.narrow)):
@@ -156,7 +171,7 @@ def _negative_phase(structure: Structure, settings: Mapping[str, Any]) -> str:
 def stages(structure: Structure, settings: Mapping[str, Any]) -> list[Stage]:
     """The training stages under those keywords of `fit`."""
     spec, kind = structure.spec, pretraining.deep_kind(structure)
-    asked, method = settings.get("pretrain", ()), settings.get("method", "pcd")
+    asked, method = settings.get("pretrain", ()), method_of(spec, settings)
     positive, why = positive_phase(structure, settings.get("posterior"))
     if method in CHAINLESS:
         reason = f"{_CHAINLESS[method]} needs no chains: {why}"
@@ -209,7 +224,7 @@ class Plan:
             self.partition = "exact, in closed form"
         elif elimination and elimination.log_states <= 20:
             listed = ", ".join(elimination.enumerated)
-            self.partition = f"exact where affordable, over 2^{elimination.log_states:.3g} states of {listed}"
+            self.partition = f"exact where affordable, over {round(2**elimination.log_states):,} states of {listed}"
         elif integrable(layout):
             self.partition = f"by quadrature over {', '.join(layout.sliding)}"
         else:
@@ -246,3 +261,6 @@ class Plan:
         )
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return html.plan_tables(self.to_dict())

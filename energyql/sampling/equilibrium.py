@@ -19,7 +19,8 @@ from energyql.sampling.tempering import RUNGS, first_ladder, temper
 _PROBING, _ANNEALING, _RUNNING = 6e5, 2e6, 1e7
 _FEWEST_SWEEPS, _MOST_SWEEPS = 16, 8192
 _PROBE_ROWS = 32
-_FROM_NOISE = 200
+# About as long as training's chains live. In far longer runs the simplest modes take over.
+_FROM_NOISE = 80
 
 
 def warn_unmixed(why: str) -> None:
@@ -90,6 +91,7 @@ def equilibrated(
     if target.layout.neural and not target.layout.narrow:
         # Annealing stands no chance here, and training taught the net to lead chains down from noise.
         warn_unmixed(f"they remember their starts after {steps} sweeps")
+        sweep = Sweep(many, blank, generator)
         start = sweep.run(replace(many, adapt=True), draw_factorised(many, blank, generator), _FROM_NOISE // 2)
         return sweep.run(many, start, _FROM_NOISE // 2)
     each = sweep.cost(target, 1024) / 1024

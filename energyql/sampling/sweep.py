@@ -11,6 +11,7 @@ from energyql import ops
 from energyql.energy.couplings import NormaliserTerm
 from energyql.energy.state import State
 from energyql.energy.target import Conditional, Target
+from energyql.ops import graphs
 from energyql.planning.schemes import log_states
 from energyql.sampling.discrete_langevin import DiscreteLangevin
 from energyql.sampling.enumeration import Enumeration
@@ -35,6 +36,7 @@ KERNELS: dict[str, type[Kernel]] = {
 EXACT = {"langevin": "mala", "nuts": "hmc"}
 # Sweeps between exact readings of the energy, which the tuned path otherwise tracks by its changes.
 _TRACKED = 256
+_WORTH_RECORDING = 32
 
 
 class Sweep:
@@ -81,6 +83,26 @@ class Sweep:
         return total
 
     def run(self, target: Target, state: State, steps: int) -> State:
+        # A gradient kernel reads its step size in Python, and a plugin may do anything there.
+        simple = all(type(kernel) in (Gibbs, Enumeration, DiscreteLangevin) for kernel in self.kernels)
+        if (
+            steps < _WORTH_RECORDING
+            or not (graphs.wanted(state.like.device) and simple)
+            or (target.adapt and any(self.aux))
+        ):
+            return self._run(target, state, steps)
+        fixed = {name: state[name].clone(memory_format=torch.contiguous_format) for name in target.layout.free}
+
+        def sweep() -> None:
+            # New views, or the state's memory would take them for values that it has seen.
+            after = self._run(target, state.replace({name: value.detach() for name, value in fixed.items()}), 1)
+            for name, value in fixed.items():
+                value.copy_(after[name])
+
+        graphs.Repeated(sweep, self.generator).take(steps)
+        return state.replace(fixed)
+
+    def _run(self, target: Target, state: State, steps: int) -> State:
         at_once = len(self.kernels) == 1 or any(isinstance(kernel, Glide) for kernel in self.kernels)
         rounds, each = (1, steps) if at_once and steps else (steps, 1)
         for _ in range(rounds):

@@ -129,7 +129,9 @@ class Taped(Landscape):
             return (given[x.data] if x.op == "given" else evaluate(x, self.state)).detach().numpy()
 
         def packed() -> Any:
-            return np.concatenate([np.zeros(0, np.float32), *map(value, found.weights)], axis=None).take(found.packing)
+            return tape.packed(
+                np.concatenate([np.zeros(0, np.float32), *map(value, found.weights)], axis=None), found.packing
+            )
 
         # Every weight but a dense factor is the state's own, and lasts as long as its memory does.
         weights = self.state.remember(id(found), [factor if factor.dim() == 3 else None], packed)

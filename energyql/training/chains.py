@@ -18,6 +18,8 @@ from energyql.training.task import Knobs, Task
 # A move that goes before the sweeps.
 Move = Callable[[Target, State], State]
 
+# After the first updates a net changes slowly, and its sampler is adapted only now and then.
+_ALWAYS_ADAPT, _ADAPT_EVERY = 32, 5
 # Updates between surveys of the modes, which give parallel tempering its references.
 _SURVEY_EVERY = 64
 _RESERVOIR, _WEIGH_EVERY = 8192, 16
@@ -33,11 +35,17 @@ def _kept(target: Target, state: State) -> dict[str, Tensor]:
 
 def _sweep(task: Task, key: str, target: Target, state: State) -> Sweep:
     """A sweep whose step sizes live in the store."""
-    chosen = not task.energy.spec.kernels.keys().isdisjoint(target.layout.sliding)
-    swaps = {"nuts": "hmc"} if chosen or not target.layout.neural else {"hmc": "glide"}
-    sweep = Sweep(target, state, task.generator, swaps)
+    if (key, target.layout) not in task.sweeps:
+        chosen = not task.energy.spec.kernels.keys().isdisjoint(target.layout.sliding)
+        swaps = {"nuts": "hmc"} if chosen or not target.layout.neural else {"hmc": "glide"}
+        made = Sweep(target, state, task.generator, swaps)
+        task.sweeps[key, target.layout] = made, made.aux
+    sweep, fresh = task.sweeps[key, target.layout]
+    sweep.aux = [dict(aux) for aux in fresh]
     for kernel, aux in zip(sweep.kernels, sweep.aux, strict=True):
-        aux.update(under(f"aux/{key}/{kernel.layers[0]}", task.store) if aux else {})
+        kept = under(f"aux/{key}/{kernel.layers[0]}", task.store) if aux else {}
+        # What Python reads stays on the host, wherever a checkpoint was loaded to.
+        aux |= {name: value.to(aux.get(name, value).device) for name, value in kept.items()}
     return sweep
 
 
@@ -48,8 +56,10 @@ def _keep_aux(task: Task, key: str, sweep: Sweep) -> None:
 
 def advanced(task: Task, key: str, target: Target, state: State, steps: int) -> State:
     sweep = _sweep(task, key, target, state)
-    state = sweep.run(replace(target, adapt=True), state, steps)
-    _keep_aux(task, key, sweep)
+    adapt = task.update < _ALWAYS_ADAPT or task.update % _ADAPT_EVERY == 0 or not target.layout.neural
+    state = sweep.run(replace(target, adapt=adapt), state, steps)
+    if adapt:
+        _keep_aux(task, key, sweep)
     return state
 
 
@@ -98,7 +108,9 @@ def per_row(
         task.store = {name: value for name, value in task.store.items() if not name.startswith(f"{key}/")}
         task.store[f"{key}/seen"] = torch.zeros(len(task.data), dtype=torch.bool, device=task.like.device)
     seen = task.store[f"{key}/seen"][rows]
-    everyone = bool(seen.all())
+    everyone = task.settled.get(key) is task.store[f"{key}/seen"] or bool(seen.all())
+    if everyone and task.settled.get(key) is not task.store[f"{key}/seen"] and task.store[f"{key}/seen"].all():
+        task.settled[key] = task.store[f"{key}/seen"]
     state = state if everyone else initialised(target, state, start, task.generator)
     for name, value in _kept(target, state).items():
         if f"{key}/of/{name}" not in task.store:
@@ -109,7 +121,7 @@ def per_row(
         known = seen.view(-1, *[1] * (value.dim() - 1)) & target.masks.get(name, True)
         state = state.replace({name: torch.where(known, task.store[f"{key}/of/{name}"][rows].to(value.dtype), value)})
     state = advanced(task, key[5:], target, first(target, state) if first else state, steps if everyone else 2 * steps)
-    task.store[f"{key}/seen"][rows] = True
+    task.store[f"{key}/seen"].index_fill_(0, rows.to(seen.device), True)
     for name, value in _kept(target, state).items():
         # Observed cells are not stored: a checkpoint must not hold the data.
         table = task.store[f"{key}/of/{name}"]
@@ -169,13 +181,13 @@ def trajectory_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, 
     if rate < _FREEZE_BELOW or (update % _WEIGH_EVERY == 0 and tempering.weighed(target, reservoir, frozen)[1] < 0.6):
         reservoir, share = tempering.from_reservoir(target, reservoir, frozen, sweep, _RESERVOIR, 10 * knobs.steps)
         if share < _RETREAT_BELOW:
-            raise LostTheLadder
+            raise LostTheLadderError
         _freeze(task, target, reservoir)
     remember(task, "chains", target, state)
     return target, state
 
 
-class LostTheLadder(Exception):
+class LostTheLadderError(Exception):
     """The model moved too far from its frozen copy for swaps to bridge them."""
 
 

@@ -12,7 +12,7 @@ from energyql.io.data import Dataset
 from energyql.sampling.modes import imputed
 from energyql.sampling.sweep import draw_factorised
 
-_SURVEYED_CELLS = 2**22
+_SURVEYED_CELLS = 2**20
 # Values pile up where this share of them is the least or the greatest. Such data are blurred by that share of their
 # range, as no density can fit a pile.
 _PILED, _SMOOTHING = 0.25, 0.04

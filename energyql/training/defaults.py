@@ -5,7 +5,9 @@ import math
 import torch
 
 from energyql.language.spec import Coupling, Spec, Term
+from energyql.planning import families
 from energyql.planning.plan import Stage
+from energyql.training.dropped import cells_a_row
 from energyql.training.task import Knobs, Task
 
 
@@ -33,7 +35,11 @@ def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
     spec, terms = task.energy.spec, task.energy.structure.terms
     layout = task.energy.structure.layout(spec.modelled)
     weights = [spec.params[name].shape for name in task.learning if spec.params[name].net]
-    if weights:
+    if stage.method == "em":
+        return Knobs(stage.method, 1.0, 1)
+    if parts := families.bipartite(spec):
+        lr = min(0.03, 0.05 / cells_a_row(task, parts) ** 0.5)
+    elif weights:
         lr = min(0.005, 0.04 / max(math.prod(shape[1:]) for shape in weights) ** 0.5)
     elif task.optimizer == "adam":
         lr = min(0.03, 0.15 / max((_fan_in(term, spec) for term in terms), default=1) ** 0.5)

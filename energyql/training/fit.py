@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from energyql import ops
+from energyql import memory, ops
 from energyql.energy.graph import Energy
 from energyql.energy.state import State
 from energyql.energy.target import conditioned
@@ -22,7 +22,7 @@ from energyql.planning import plan
 from energyql.planning.layout import Structure
 from energyql.planning.plan import Stage
 from energyql.planning.pretraining import Shallow, deep_kind
-from energyql.training import continuous, pretrain
+from energyql.training import continuous, pretrain, processes
 from energyql.training.defaults import default_knobs
 from energyql.training.history import History
 from energyql.training.initial import starting_values
@@ -32,13 +32,17 @@ from energyql.training.schedule import Budget, Position
 from energyql.training.task import Task
 
 _BATCH = 100
+# Expectation-maximisation takes few updates, each on many rows.
+_EM_BATCH, _EM_UPDATES = 4096, 40
 # Nets run sixteen chains at a time. A replay buffer's size, and the share of its chains that restart.
 _NEURAL_BATCH, _WIDE_BATCH, _BUFFER, _RESTART = 128, 64, 1000, 0.03
 _GENERATIVE = 0.01
+# Of the parameters, at least: their gradient, the optimiser's moments, and the states to go back to.
+_COPIES = 6
 # Rows are set aside only where a tenth of them is at least the first number, and never more than the second.
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 2000
 # What outlives a finished run: states to start sampling from, and the upward pass.
-_LASTING = ("chains/", "replay/", "recognition/", "frozen/")
+_LASTING = ("chains/", "replay/", "recognition/", "frozen/", "mixture/")
 
 Saved = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -47,7 +51,7 @@ Saved = tuple[dict[str, Any], dict[str, Tensor]]
 class Progress:
     """The part of a run that is not tensors."""
 
-    # The settings and the sizes of the data. A later call resumes the run only if it asks for the same.
+    # The settings, and the size and a digest of the data. A later call resumes the run only if it asks for the same.
     request: dict[str, Any]
     pretrain: bool
     seed: int | None = None
@@ -91,14 +95,25 @@ class Run:
     ) -> None:
         plan.check_settings(base.energy.structure, settings)
         _check(base, data, valid, settings)
-        self.base, self.data, self.valid, self.settings, self.generator = base, data, valid, dict(settings), generator
+        self.base, self.settings, self.generator = base, dict(settings), generator
         params, self.layout = base.energy.spec.params, base.energy.structure.layout(base.energy.spec.modelled)
         self.frozen = {*settings.get("freeze", ()), *(name for name, param in params.items() if not param.learn)}
         if self.frozen.issuperset(params):
             raise TrainingError("the model has no parameter to learn")
-        request = {"settings": self.settings, "rows": len(data), "valid": valid and len(valid)}
+        self.group = processes.join(base.like.device)
+        if self.group.most(len(data)) != -self.group.most(-len(data)):
+            raise TrainingError("the processes have different data; give each all of it, and fit will share it out")
+        if min(len(data), settings.get("batch_size", math.inf)) < self.group.size:
+            raise TrainingError(f"a batch needs a row for each of the {self.group.size} processes")
+        numbers = _COPIES * sum(value.numel() for value in base.params.values())
+        numbers += 4 * (settings.get("chains", 0) + min(len(data), settings.get("batch_size", 0))) * self.layout.size[0]
+        memory.check(
+            "training", numbers + settings.get("buffer", 0) * self.layout.size[0], base.like, "use smaller sizes"
+        )
+        self.data, self.valid = data.resident(base.like), valid and valid.resident(base.like)
+        request = {"settings": self.settings, "rows": len(data), "valid": valid and len(valid), "data": data.digest()}
         self.progress = Progress(request, untrained or "pretrain" in settings)
-        # `stage/N/` has a shallow stage's parameters; `store/` and `best/` belong to the present stage.
+        # `stage/N/` has a shallow stage's parameters; `store/`, `best/` and `good/` belong to the present stage.
         self.tensors: dict[str, Tensor] = {}
         self.loop: Loop | None = None
         self.extras: dict[str, Any] = {}
@@ -109,18 +124,25 @@ class Run:
         return plan.stages(self.base.energy.structure, self.settings | skipped)
 
     @property
+    def done(self) -> bool:
+        return self.progress.stage == len(self.stages)
+
+    @property
     def history(self) -> History:
         present = self.loop.at.records if self.loop else []
         return History(self.progress.history + [{"stage": self.progress.stage + 1, **record} for record in present])
 
+    def is_same(self, request: Mapping[str, Any]) -> bool:
+        return all(self.progress.request[key] == value for key, value in request.items())
+
     def resume_if_same(self, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        if progress["request"] == self.progress.request:
+        if self.is_same(progress["request"]):
             self.progress, self.tensors = Progress(**progress), tensors
 
     def saved(self) -> Saved:
         if not self.loop:
             return asdict(self.progress), self.tensors
-        tensors = self._stage_params() | prefixed("store", self.loop.task.store) | prefixed("best", self.loop.best)
+        tensors = self._stage_params() | self.loop.kept()
         return asdict(replace(self.progress, position=asdict(self.loop.at))), tensors
 
     def _stage_params(self) -> dict[str, Tensor]:
@@ -131,7 +153,7 @@ class Run:
 
     def _watch(self, stage: Stage, whole: Dataset, valid: Dataset | None, fixed: set[str]) -> Watch | None:
         settings = self.settings
-        spelled_out = {"method", "steps", "epochs"} <= settings.keys() or stage.method in CHAINLESS
+        spelled_out = {"method", "steps", "epochs"} <= settings.keys() or stage.method in (*CHAINLESS, "em")
         # No estimate of a wide net's likelihood is good enough to steer by.
         if self.layout.neural and not self.layout.narrow:
             return None
@@ -153,10 +175,14 @@ class Run:
             share = stage.share / sum(later.share for later in self.stages[self.progress.stage :])
             seconds = max(1e-3, (settings["seconds"] - self.progress.seconds) * share)
         updates = math.ceil(settings["epochs"] * rows / batch) if "epochs" in settings else None
+        if stage.method == "em" and updates is None:
+            updates = max(_EM_UPDATES, 3 * rows // batch)
         return Budget(updates, seconds, stage.share, self.layout.neural)
 
     @property
     def _batch_size(self) -> int:
+        if self.stages[-1].method == "em":
+            return _EM_BATCH
         return _BATCH if not self.layout.neural else _NEURAL_BATCH if self.layout.narrow else _WIDE_BATCH
 
     @torch.no_grad()
@@ -199,8 +225,10 @@ class Run:
             positive=stage.positive,
             optimizer=settings.get("optimizer") or plan.default_optimizer(base.energy.structure, bool(predict)),
             batch_size=min(batch, len(data)),
-            chains=settings.get("chains", batch),
+            chains=-(-settings.get("chains", batch) // self.group.size),
+            group=self.group,
             predict=predict,
+            untrained=self.progress.pretrain,
             generative=settings.get("generative", _GENERATIVE),
             store=under("store", self.tensors),
             **({} if stage.shallow else self.extras),
@@ -212,7 +240,7 @@ class Run:
             knobs = replace(default_knobs(task, stage, self._pretrained(stage)), **given)
             position = Position(knobs, knobs, self.progress.seed or 0)
         budget, watch = self._budget(stage, len(data), task.batch_size), self._watch(stage, data, valid, set(given))
-        return Loop(task, position, budget, watch, "lr" in given, under("best", self.tensors))
+        return Loop(task, position, budget, watch, "lr" in given, self.tensors)
 
     def _shallow_base(self, number: int, shallow: Shallow, data: Dataset) -> State:
         energy, like = Energy(Structure(shallow.spec), self.base.energy.plugins), self.base.like
@@ -228,7 +256,7 @@ class Run:
 
     def _train(self, loop: Loop, after_chunk: Callable[[], bool], per_epoch: bool, learned: dict[str, Tensor]) -> bool:
         self.loop = loop
-        loop.run(after_chunk, per_epoch)
+        stopped = loop.run(after_chunk, per_epoch)
         if loop.task.energy is self.base.energy:
             learned.clear()
             learned |= {key: value for key, value in loop.task.store.items() if key.startswith(_LASTING)}
@@ -237,7 +265,7 @@ class Run:
             self.progress = replace(done, stage=done.stage + 1, position=None, history=list(self.history))
             self.progress.seconds += loop.at.seconds
             self.loop, self.tensors = None, self._stage_params()
-        return loop.at.done
+        return loop.at.done and not stopped
 
     @torch.enable_grad()
     def go(
@@ -245,9 +273,14 @@ class Run:
     ) -> None:
         """Train until done or stopped. `learned` is what the model keeps from one run to the next."""
         if self.progress.seed is None:
-            self.progress.seed = ops.new_key(self.generator)
+            self.group.follow([key := torch.tensor(ops.new_key(self.generator))])
+            self.progress.seed = int(key)
             self.tensors = {key: value.clone() for key, value in prefixed("store", learned).items()}
             self._set(starting_values(self.base, self.data, untouched))
+        if self.group.size > 1:
+            # One stream for each process, all from the first's, which is the one that checkpoints hold.
+            self.group.follow([key := torch.tensor(ops.new_key(self.generator)), *self.base.params.values()])
+            self.generator.manual_seed(int(key) + self.group.rank)
         self.extras = self._continuous(untouched)
         stages, data, valid = self.stages, self.data, self.valid
         shallows = [stage.shallow for stage in stages if stage.shallow]
@@ -264,7 +297,7 @@ class Run:
                 began, generator = time.perf_counter(), torch.Generator(base.like.device).manual_seed(number)
                 data = pretrain.with_posterior(shallow, base, data, generator)
                 valid = valid and pretrain.with_posterior(shallow, base, valid, generator)
-                self.progress.seconds += 0 if self.progress.position else time.perf_counter() - began
+                self.progress.seconds += 0 if self.progress.position else self.group.most(time.perf_counter() - began)
         if trained and not self.progress.position and self.progress.stage == len(trained):
             params, upward = pretrain.assembled(trained, deep_kind(self.base.energy.structure) == "dbn")
             self._set({name: value for name, value in params.items() if name not in self.frozen})

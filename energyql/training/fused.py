@@ -3,6 +3,8 @@
 It reads and leaves the same store as `Objective`, so a run can move between the two.
 """
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from energyql.energy.expressions import evaluate
 from energyql.energy.state import State
 from energyql.energy.target import conditioned
 from energyql.evaluation.variational import ITERATIONS
+from energyql.io.cells import Cells, take
 from energyql.language.spec import Coupling
 from energyql.planning.depth import upward_order
 from energyql.planning.plan import REFINING
@@ -31,6 +34,7 @@ from energyql.training.optimiser import (
 from energyql.training.task import Knobs, Task
 
 METHODS = ("pcd", "cd")
+_GATHERED_CELLS = 2**20
 
 
 def fusable(task: Task) -> bool:
@@ -46,7 +50,7 @@ def fusable(task: Task) -> bool:
     coupled = any(structure.layout(spec.named("hidden")).neighbours.values())
     return (
         all(layer.switch and layer.role != "input" for layer in spec.layers.values())
-        and not (spec.penalties or spec.kernels or task.predict or task.data.has_missing)
+        and not (spec.penalties or spec.kernels or task.predict or task.data.has_missing or task.group.size > 1)
         and not any(spec.params[name].l1 or spec.params[name].l2 for name in biases)
         and (task.positive in ("mean_field", "refined") or not coupled)
         # Each learned parameter is one layer's bias and nothing else, or a matrix of one shape.
@@ -87,7 +91,7 @@ class Fused:
             neighbours = layout.neighbours[name]
             sources[number(name)]["boost"] = len(neighbours) / max(1, len(neighbours & known))
             known.add(name)
-        self.cells, coupled = self._table(sources), any(posterior.neighbours.values())
+        self.cells, coupled = self._tables(sources), any(posterior.neighbours.values())
         self.recipe = phases.Recipe(
             matrices=np.zeros(len(self.edges), update.MATRIX),
             uses=np.array(uses, update.USE),
@@ -105,23 +109,37 @@ class Fused:
         )
         self.buffers: dict[tuple[int, int], tuple[Any, Any]] = {}
 
-    def _table(self, sources: Any) -> tuple[Any, Any]:
-        """The data as one array, of bytes if it can be. It is copied only if it must be."""
-        columns = self.task.data.columns
-        distinct = list({id(column.cells): column.cells.detach() for column in columns.values()}.items())
-        ends = np.cumsum([0, *(cells.shape[1] for _, cells in distinct)]).tolist()
-        starts = {key: start for (key, _), start in zip(distinct, ends, strict=False)}
-        for name, column in columns.items():
+    def _tables(self, sources: Any) -> list[Cells]:
+        """The data's different arrays. `sources` gets where each layer lies once they are side by side."""
+        distinct = {id(column.cells): column.cells for column in self.task.data.columns.values()}
+        ends = np.cumsum([0, *(cells.shape[1] for cells in distinct.values())]).tolist()
+        starts = dict(zip(distinct, ends, strict=False))
+        for name, column in self.task.data.columns.items():
             sources[self.names.index(name)] = starts[id(column.cells)], column.scale, column.shift, 1
-        dtype = torch.uint8 if all(cells.dtype == torch.uint8 for _, cells in distinct) else torch.float32
-        table = distinct[0][1]
-        if len(distinct) > 1 or table.dtype != dtype or not (table.is_cpu and table.is_contiguous()):
-            table = torch.empty(len(table), ends[-1], dtype=dtype)
-            for key, cells in distinct:
-                table[:, starts[key] : starts[key] + cells.shape[1]] = cells
-        if dtype == torch.uint8:
-            return table.numpy(), np.empty((0, 0), np.float32)
-        return np.empty((0, 0), np.uint8), table.numpy()
+        return list(distinct.values())
+
+    def _runs(self, index: Tensor) -> Iterator[tuple[slice, Any, Any, Any]]:
+        """Runs of updates, each with its cells as bytes or as floats, and their rows. Data is never copied whole."""
+        first, count = self.cells[0], max(1, _GATHERED_CELLS // (index.shape[1] * self.network.cells))
+        in_place = isinstance(first, Tensor) and first.dtype in (torch.uint8, torch.float32) and len(self.cells) == 1
+        if isinstance(first, Tensor) and in_place and first.is_cpu and first.is_contiguous():
+            runs: Iterable[tuple[slice, Tensor, Tensor]] = [(slice(0, len(index)), first.detach(), index)]
+        else:
+            runs = (
+                (
+                    slice(at, at + count),
+                    torch.cat([take(cells, rows.flatten()).detach().cpu().float() for cells in self.cells], 1),
+                    torch.arange(rows.numel()).view_as(rows),
+                )
+                for at, rows in zip(itertools.count(0, count), index.split(count))
+            )
+        for span, table, rows in runs:
+            small, real = np.empty((0, 0), np.uint8), np.empty((0, 0), np.float32)
+            yield (
+                (span, table.numpy(), real, rows.numpy())
+                if table.dtype == torch.uint8
+                else (span, small, table.numpy(), rows.numpy())
+            )
 
     def _matrix(self, name: str, value: Tensor) -> Tensor:
         """A parameter-shaped tensor as the network holds it. Writing to the result writes to the tensor."""
@@ -184,6 +202,10 @@ class Fused:
                 for buffer, key in zip(learned.weight_moments, self.moments, strict=True):
                     self._matrix(name, task.store[f"{key}/{name}"]).copy_(network.unpack(number, own.shape, buffer))
 
+    def cost(self, knobs: Knobs) -> float:
+        features, products = self.task.energy.structure.layout(self.names).size
+        return 10 + self.task.rows_swept(knobs) * (features / 2500 + products / 250_000)
+
     @torch.no_grad()
     def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
         from energyql.ops import phases, threads, update
@@ -200,12 +222,13 @@ class Fused:
             self.buffers = {(rows, pieces): (network.work(rows), update.scratch_for(network, rows, pieces))}
         work, scratch = self.buffers[rows, pieces]
         weights, schedule = task.batch_weights(batches).numpy(), np.array(effective_rates(task, first, rates))
-        data = phases.Data(*self.cells, task.data.index[batches].numpy(), weights, schedule)
         recipe = self.recipe._replace(steps=knobs.steps, restart=restart)
         if "key" not in task.store:
             task.store["key"] = torch.tensor(ops.new_key(task.generator))
-        with threads.pool(pieces) as shared:
-            update.train(network.net, work, recipe, data, learned, scratch, int(task.store["key"]), first, shared)
+        for span, small, real, index in self._runs(task.data.index[batches]):
+            data, key = phases.Data(small, real, index, weights[span], schedule[span]), int(task.store["key"])
+            with threads.pool(pieces) as shared:
+                update.train(network.net, work, recipe, data, learned, scratch, key, first + span.start, shared)
         self._store(learned, state, fields)
         if not restart:
             ends = from_cells(torch.from_numpy(learned.chains), self.names, state)

@@ -4,17 +4,49 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from energyql.energy.state import State, align
 from energyql.energy.units import Moments
+from energyql.evaluation.sparse import stored
 from energyql.io.data import Dataset
+from energyql.language.spec import Layer
 
 _MOST_CELLS = 2**23
 _FIRST_ACTIVE = 16
+_STORED_ROWS, _LEANING = 4096, 5
 
 
-def _moments(base: State, data: Dataset, name: str) -> Moments:
+def _stored_moments(base: State, data: Dataset, layer: Layer) -> Moments:
+    """A unit that few rows have leans towards the average of all units."""
+    sums = base.like.new_zeros(3, layer.size, layer.width, dtype=torch.float64)
+    for rows in torch.arange(len(data)).split(_STORED_ROWS):
+        cells = stored(data, layer.name, rows, base.like)
+        value = (one_hot(cells.values[:, 0], layer.width) if layer.categorical else cells.values).double()
+        sums.index_add_(1, cells.units, torch.stack([torch.ones_like(value), value, value * value]))
+    totals = sums.sum(1, keepdim=True)
+    count, first, second = (sums + _LEANING * totals / totals[0].clamp(min=1)).view(3, 1, *layer.feature_shape)
+    mean, variance = (
+        first / count.clamp(min=1),
+        (second / count.clamp(min=1) - (first / count.clamp(min=1)) ** 2).clamp(min=0),
+    )
+    return _pooled(Moments(mean, variance, count), layer)
+
+
+def _pooled(moments: Moments, layer: Layer) -> Moments:
+    """Over the units that share a bias."""
+    if layer.bias != "channel" or len(layer.shape) == 1:
+        return moments
+    (mean, variance, count), axes = moments, list(range(2, 1 + len(layer.shape)))
+    total = count.sum(axes, keepdim=True).clamp(min=1e-300)
+    pooled = (count * mean).sum(axes, keepdim=True) / total
+    return Moments(pooled, (count * (variance + (mean - pooled).square())).sum(axes, keepdim=True) / total, total)
+
+
+def moments_of(base: State, data: Dataset, name: str) -> Moments:
     layer = base.energy.spec.layers[name]
+    if layer.presence:
+        return _stored_moments(base, data, layer)
     own = data.without(set(data.columns) - {name})
     positions = torch.arange(0, len(data), max(1, len(data) // max(4096, _MOST_CELLS // layer.feature.size)))
     sums, origin = base.like.new_zeros(3, 1, *layer.feature_shape, dtype=torch.float64), None
@@ -32,12 +64,7 @@ def _moments(base: State, data: Dataset, name: str) -> Moments:
     assert origin is not None
     count, shift = sums[0], sums[1] / sums[0].clamp(min=1e-300)
     mean, variance = origin + shift, (sums[2] / count.clamp(min=1e-300) - shift.square()).clamp(min=0)
-    if layer.bias == "channel" and len(layer.shape) > 1:
-        axes = list(range(2, 1 + len(layer.shape)))
-        total = count.sum(axes, keepdim=True).clamp(min=1e-300)
-        pooled = (count * mean).sum(axes, keepdim=True) / total
-        return Moments(pooled, (count * (variance + (mean - pooled).square())).sum(axes, keepdim=True) / total, total)
-    return Moments(mean, variance, count)
+    return _pooled(Moments(mean, variance, count), layer)
 
 
 @torch.no_grad()
@@ -49,7 +76,7 @@ def from_marginals(base: State, data: Dataset, open_names: Collection[str]) -> d
     for layer in data.columns:
         names = {name[len(layer) + 1 :]: name for name in open_names if spec.params[name].layer == layer}
         if names:
-            fitted = state.unit(layer).fitted(_moments(base, data, layer))
+            fitted = state.unit(layer).fitted(moments_of(base, data, layer))
             values |= {
                 name: fitted[short].reshape(spec.params[name].shape) for short, name in names.items() if short in fitted
             }

@@ -4,8 +4,8 @@ import math
 import sys
 import time
 from collections.abc import Callable, Collection
-from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from dataclasses import asdict, astuple, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,10 +14,14 @@ from torch import Tensor
 from energyql.errors import InfinitePartitionError, TrainingError
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import Dataset
+from energyql.planning import families
 from energyql.training import fused, monitor
-from energyql.training.chains import LostTheLadder
+from energyql.training.chains import LostTheLadderError
+from energyql.training.dropped import SparseObjective
+from energyql.training.em import Em
 from energyql.training.monitor import Score
 from energyql.training.objective import Objective
+from energyql.training.recorded import Recorded, recordable
 from energyql.training.schedule import Budget, Position
 from energyql.training.task import Knobs, Task
 
@@ -26,6 +30,14 @@ _SNAPSHOT_EVERY = 512
 _CHUNK_SECONDS = 0.2
 _MOST_RETREATS = 8
 _MOST_SCORING = 1.5e7
+
+
+class Stepper(Protocol):
+    def cost(self, knobs: Knobs) -> float:
+        """About how many microseconds an update takes, from counts."""
+
+    def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
+        """Take updates number first, first + 1, ..., each on its rows and at its rate."""
 
 
 class Watch(NamedTuple):
@@ -41,11 +53,13 @@ class Watch(NamedTuple):
 
 class Loop:
     def __init__(
-        self, task: Task, at: Position, budget: Budget, watch: Watch | None, fixed_rate: bool, best: dict[str, Tensor]
+        self, task: Task, at: Position, budget: Budget, watch: Watch | None, fixed_rate: bool, kept: dict[str, Tensor]
     ) -> None:
         self.task, self.at, self.budget, self.watch, self.fixed_rate = task, at, budget, watch, fixed_rate
-        self.whole, self.best, self._good = task.data, best, self._snapshot()
-        self.objective, self.fused = Objective(task), fused.Fused(task) if fused.fusable(task) else None
+        task.group.follow(task.params.values())
+        self.whole, self.best = task.data, under("best", kept)
+        self._good = under("good", kept) or self._snapshot()
+        self.layout, self._steppers = task.energy.structure.layout(task.energy.spec.modelled), dict[str, Stepper]()
         self._order = (-1, 0), torch.empty(0)
         self._per_update: float | None = None
         if not at.length:
@@ -55,17 +69,29 @@ class Loop:
     def epoch(self) -> float:
         return self.at.update * self.task.batch_size / len(self.whole)
 
+    @property
+    def stepper(self) -> Stepper:
+        """The quickest that serves the present method."""
+        task, method = self.task, self.at.knobs.method
+        if method not in self._steppers:
+            stepper: Stepper
+            if method == "em" and (mixture := families.mixture(task.energy.spec)):
+                stepper = Em(task, mixture)
+            elif method == "cd" and not task.predict and (bipartite := families.bipartite(task.energy.spec)):
+                stepper = SparseObjective(task, bipartite)
+            elif recordable(task, method):
+                stepper = Recorded(task)
+            else:
+                stepper = fused.Fused(task) if method in fused.METHODS and fused.fusable(task) else Objective(task)
+            self._steppers[method] = stepper
+        return self._steppers[method]
+
     def _cost(self) -> float:
-        """About how many microseconds an update takes, from counts."""
-        task, knobs = self.task, self.at.knobs
-        features, products = task.energy.structure.layout(task.energy.spec.modelled).size
-        rows = 3 * task.batch_size + (2 + knobs.steps * (8 if knobs.method == "pt" else 1)) * task.chains
-        if self.fused and knobs.method in fused.METHODS:
-            return 10 + rows * (features / 2500 + products / 250_000)
-        if self.objective.layout.neural:
-            return 2500 + (12 * task.batch_size + knobs.steps * task.chains) * products / 250_000
-        overhead = 1500 * (1 + (knobs.method in ("pt", "ptt"))) + 100 * knobs.steps
-        return overhead + rows * (features / 300 + products / 100_000)
+        return self.stepper.cost(self.at.knobs)
+
+    def kept(self) -> dict[str, Tensor]:
+        """With the parameters, the position and the generator, all that resuming needs."""
+        return prefixed("store", self.task.store) | prefixed("best", self.best) | prefixed("good", self._good)
 
     def _snapshot(self) -> dict[str, Tensor]:
         kept = {key: value for key, value in self.task.store.items() if not key.startswith("rows/")}
@@ -107,17 +133,16 @@ class Loop:
         # The weights of separated modes swing widely with each step, and settle only in a long tail of tiny rates.
         power = 3 if at.knobs.method == "pt" else 1
         rates = [at.knobs.lr * share**power for share in left if share > 1e-9] or [0.0]
-        stepper = self.fused if self.fused and at.knobs.method in fused.METHODS else self.objective
         began, trouble = time.perf_counter(), None
         try:
-            stepper.advance(at.knobs, self._batches(at.update, len(rates)), rates, at.update)
+            self.stepper.advance(at.knobs, self._batches(at.update, len(rates)), rates, at.update)
             if not all(math.isfinite(value.detach().sum()) for value in self.task.params.values()):
                 trouble = "the parameters became infinite or NaN"
         except InfinitePartitionError as error:
             trouble = str(error)
-        except LostTheLadder:
+        except LostTheLadderError:
             trouble = "the model moved too fast for trajectory tempering to follow"
-        spent = time.perf_counter() - began
+        spent = self.task.group.most(time.perf_counter() - began)
         # The first update may compile kernels, which is not training time.
         at.seconds += min(spent, 0.01) if self._per_update is None else spent
         self._per_update = 0.0 if self._per_update is None else spent / len(rates)
@@ -152,11 +177,11 @@ class Loop:
             found = monitor.score(self.task, watch.train, watch.valid, work, rows)
         except InfinitePartitionError:
             # An untrained net need not rise far from the data.
-            if not self.objective.layout.neural:
+            if not self.layout.neural:
                 raise
             found = monitor.IMPROPER
         # The first scoring may compile kernels, which is not training time.
-        spent = time.perf_counter() - began
+        found, spent = Score(*self.task.group.first(*astuple(found))), self.task.group.most(time.perf_counter() - began)
         self.at.seconds += spent if self.at.best else min(spent, 0.05 * (self.budget.seconds or math.inf))
         return found
 
@@ -175,8 +200,8 @@ class Loop:
             knobs = replace(knobs, decay=monitor.evidence_decay(self.task, now, at.offset))
         may_temper = "method" not in watch.fixed and knobs.method == "pcd" and (failed or not at.tried_tempering)
         # Continuous chains jump between modes by themselves.
-        may_temper = may_temper and not self.objective.layout.sliding
-        if may_temper and monitor.has_separated_modes(self.task, failed):
+        may_temper = may_temper and not self.layout.sliding
+        if may_temper and self.task.group.most(monitor.has_separated_modes(self.task, failed)):
             at.tried_tempering, knobs = True, replace(knobs, method="pt", steps=2)
         return replace(knobs, **{key: getattr(at.knobs, key) for key in watch.fixed})
 
@@ -207,8 +232,8 @@ class Loop:
         if not at.done and "steps" not in watch.fixed and at.knobs.method == before.method == "pcd":
             at.knobs = self.budget.with_more_sweeps(at)
 
-    def run(self, after_chunk: Callable[[], bool], per_epoch: bool) -> None:
-        """`after_chunk` may stop the run by returning True. With `per_epoch`, chunks end where epochs do."""
+    def run(self, after_chunk: Callable[[], bool], per_epoch: bool) -> bool:
+        """Whether `after_chunk` stopped the run, by returning True. With `per_epoch`, chunks end where epochs do."""
         at, watch, size, rows = self.at, self.watch, self.task.batch_size, len(self.whole)
         if watch and at.best is None and (not at.last or watch.pretrained):
             first = at.best = self._score(watch, 0)
@@ -221,5 +246,6 @@ class Loop:
                 self._end_cycle(watch)
             else:
                 self._advance(-(-(rows - at.update * size % rows) // size) if per_epoch else _SNAPSHOT_EVERY)
-            if after_chunk():
-                return
+            if self.task.group.most(after_chunk()):
+                return True
+        return False

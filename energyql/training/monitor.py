@@ -1,20 +1,24 @@
 """Scoring a model between cycles of training, and deciding what the next cycle changes."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from energyql.energy.target import conditioned, without
 from energyql.evaluation.likelihood import Evaluator
 from energyql.io.checkpoint import under
 from energyql.io.data import Dataset
+from energyql.planning import families
 from energyql.sampling.modes import Survey, imputed
 from energyql.sampling.sweep import Sweep
 from energyql.training import chains
+from energyql.training.dropped import held_out_scores
 from energyql.training.task import Knobs, Task
 
-_MOST_ROWS = 2000
+_FEWEST_ROWS, _MOST_ROWS, _COSTLY_WORK = 200, 2000, 2 * 10**9
 _MOST_STEPS = 24
 
 
@@ -36,42 +40,48 @@ def _some(data: Dataset, count: int) -> Dataset:
     return data if len(data) <= count else data.subset(torch.linspace(0, len(data) - 1, count).long())
 
 
-@torch.no_grad()
-def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float, most_rows: int) -> Score:
-    base, spec = task.base(), task.energy.spec
-    # Probabilities are drawn alike every time, so that scores differ by the model and not by the data.
-    draws, generator = torch.Generator(task.like.device).manual_seed(0), task.generator
+def _likelihoods(task: Task, parts: list[Dataset], microseconds: float) -> Iterator[tuple[Tensor, float]]:
+    """For each part: its rows' scores, and how far off their mean may be."""
+    spec, generator, share = task.energy.spec, task.generator, task.generative if task.predict else 1.0
     starts = [found for found in (under("chains", task.store),) if found]
-    evaluator = Evaluator(
+    whole = Evaluator(
         generator, starts, under("recognition", task.store), microseconds / 2, 0.1, math.log2(microseconds * 50)
     )
-    layout = task.energy.structure.layout(spec.modelled)
-    costly = spec.named("input") or task.positive != "exact" or task.data.has_missing
-    # The same rows every time too: fewer of them where each needs an estimate of its own.
-    rows = max(200, min(_MOST_ROWS, int(2e9 / (200 * layout.size[0] + layout.size[1])))) if costly else _MOST_ROWS
-    parts = [_some(data, min(rows, most_rows)) for data in (train, valid) if data is not None]
-    means, error, variance, generative, shared = [], 0.0, 0.0, task.generative if task.predict else 1.0, None
-    for part, (state, masks) in zip(parts, [part.batch(base, None, draws) for part in parts], strict=True):
-        share = replace(evaluator, microseconds=evaluator.microseconds / 2)
-        found = [(1.0, share.log_marginal(state, masks, len(part), quick=True))]
+    half, log_z = replace(whole, microseconds=microseconds / 4), None
+    # Probabilities are drawn alike every time, so that scores differ by the model and not by the data.
+    draws = torch.Generator(task.like.device).manual_seed(0)
+    for part in parts:
+        state, masks = part.batch(task.base(), None, draws)
+        found = [(1.0, half.log_marginal(state, masks, len(part), quick=True))]
         if task.predict:
-            found.append(
-                (generative - 1, share.log_marginal(*without(state, masks, task.predict), len(part), quick=True))
-            )
-        if generative:
-            inputs = state.with_rows(
-                {name: state[name] for name in spec.named("input")}, state.rows if spec.named("input") else 1
-            )
-            if inputs or shared is None:
-                shared = replace(
-                    share if inputs else evaluator, starts=[*starts, dict(imputed(state, masks, generator))]
-                ).log_partition(inputs)
-            found.append((-generative, shared))
+            found.append((share - 1, half.log_marginal(*without(state, masks, task.predict), len(part), quick=True)))
+        inputs = state.with_rows({name: state[name] for name in spec.named("input")}, state.rows)
+        if share and (inputs or log_z is None):
+            evaluator = replace(half if inputs else whole, starts=[*starts, dict(imputed(state, masks, generator))])
+            log_z = evaluator.log_partition(inputs if inputs else inputs.with_rows({}, 1))
+        found += [(-share, log_z)] if log_z else []
         values = torch.stack([factor * estimate.rows.expand(len(part)) for factor, estimate in found]).sum(0)
-        means.append(float((values if part.weights is None else values * part.weights.to(task.like.device)).mean()))
-        variance += float(values.var(correction=0)) / len(part)
-        error = max(error, sum(abs(factor) * (estimate.high - estimate.low) / 4 for factor, estimate in found))
-    return Score(means[0], means[-1], error, variance**0.5)
+        yield values, sum(abs(factor) * (estimate.high - estimate.low) / 4 for factor, estimate in found)
+
+
+@torch.no_grad()
+def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float, most_rows: int) -> Score:
+    spec, sparse = task.energy.spec, families.bipartite(task.energy.spec)
+    features, products = task.energy.structure.layout(spec.modelled).size
+    costly = not sparse and (spec.named("input") or task.positive != "exact" or task.data.has_missing)
+    # The same rows every time: fewer of them where each needs an estimate of its own.
+    rows = max(_FEWEST_ROWS, min(_MOST_ROWS, _COSTLY_WORK // (200 * features + products))) if costly else _MOST_ROWS
+    parts = [_some(data, min(rows, most_rows)) for data in (train, valid) if data is not None]
+    if sparse:
+        found = [(held_out_scores(task, sparse, part), 0.0) for part in parts]
+    else:
+        found = list(_likelihoods(task, parts, microseconds))
+    means = [
+        float((values if part.weights is None else values * part.weights.to(values.device)).mean())
+        for part, (values, _) in zip(parts, found, strict=True)
+    ]
+    chance = sum(float(values.var(correction=0)) / len(values) for values, _ in found) ** 0.5
+    return Score(means[0], means[-1], max(error for _, error in found), chance)
 
 
 @torch.no_grad()

@@ -10,12 +10,14 @@ from energyql.energy.proper import Properness
 from energyql.energy.state import State, align, row_sum
 from energyql.energy.target import without
 from energyql.errors import InfinitePartitionError
+from energyql.io.checkpoint import prefixed, under
 from energyql.language.settings import CHAINLESS
 from energyql.language.spec import Penalty
 from energyql.sampling.modes import imputed
 from energyql.training import continuous, guards
-from energyql.training.optimiser import Optimiser, effective_rates
-from energyql.training.phases import Phase, Phases, tracked
+from energyql.training.chains import LostTheLadderError
+from energyql.training.optimiser import Optimiser, Rate, effective_rates
+from energyql.training.phases import Phase, Phases, together, tracked
 from energyql.training.pseudolikelihood import log_pseudolikelihood
 from energyql.training.scores import Scores
 from energyql.training.task import Knobs, Task
@@ -56,6 +58,7 @@ class Objective:
         with torch.no_grad():
             data = imputed(data, masks, task.generator)
         model = self.phases.model(live, data, knobs, rows, update)
+        together(joint, model)
         self.gap = joint.free_energy.detach().mean() - model.free_energy.detach().mean()
         if self.phases.replays(knobs):
             loss = guards.without_laggards(joint.free_energy, model.free_energy, self.layout.size[0])
@@ -103,35 +106,67 @@ class Objective:
             loss = loss + self._paired(on_chains, knobs)
         if self.unconfined and update % _LEAK_EVERY == 0:
             loss = loss + guards.leak(self.layout, tracked(joint.state, joint.state), self.unconfined, task.generator)
+        with torch.no_grad():
+            features = {name: joint.state.feature(name) for name in self.optimiser.centred_layers}
+            means = {name: (align(weights, x) * x).sum(0) / weights.sum() for name, x in features.items()}
+        return self.ascent(loss, weights), means, model.state if model else None
+
+    def ascent(self, loss: Tensor | float, weights: Tensor) -> dict[str, Tensor]:
+        task, gain = self.task, -(loss * weights).sum() / weights.sum()
         learning = [task.params[name] for name in task.learning]
-        gain = -(loss * weights).sum() / weights.sum()
         gradients = (
             torch.autograd.grad(gain, learning, materialize_grads=True)
             if gain.requires_grad
             else map(torch.zeros_like, learning)
         )
-        with torch.no_grad():
-            features = {name: joint.state.feature(name) for name in self.optimiser.centred_layers}
-            means = {name: (align(weights, x) * x).sum(0) / weights.sum() for name, x in features.items()}
         # Autograd may hand one tensor to several parameters, or a view, and the optimiser writes to them.
-        ascent = {
-            n: g.clone(memory_format=torch.contiguous_format) for n, g in zip(task.learning, gradients, strict=True)
-        }
-        return ascent, means, model and model.state
+        ascent, seen = {}, set[int]()
+        for name, gradient in zip(task.learning, gradients, strict=True):
+            own = gradient.is_contiguous() and gradient.untyped_storage().data_ptr() not in seen
+            ascent[name] = gradient if own else gradient.clone(memory_format=torch.contiguous_format)
+            seen.add(gradient.untyped_storage().data_ptr())
+        return ascent
+
+    def cost(self, knobs: Knobs) -> float:
+        task, (features, products) = self.task, self.layout.size
+        if self.layout.neural:
+            return 1500 + (12 * task.batch_size + knobs.steps * task.chains) * products / 250_000
+        overhead = 1500 * (1 + (knobs.method in ("pt", "ptt"))) + 100 * knobs.steps
+        return overhead + task.rows_swept(knobs) * (features / 300 + products / 100_000)
+
+    def _shared_gradient(self, knobs: Knobs, rows: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor], State | None]:
+        """`gradient`, with each process taking its share of the rows and its own chains."""
+        task, group = self.task, self.task.group
+        try:
+            ascent, means, dream = self.gradient(knobs, group.share(rows), task.update)
+        except (InfinitePartitionError, LostTheLadderError):
+            if group.size == 1:
+                raise
+            # The other processes are waiting for a gradient. NaN makes them all roll back together.
+            ascent, dream = {name: torch.full_like(task.params[name], torch.nan) for name in task.learning}, None
+            means = {n: task.like.new_zeros(self.spec.layers[n].feature_shape) for n in self.optimiser.centred_layers}
+        if group.size > 1:
+            parts = prefixed("ascent", ascent) | prefixed("means", means) | {"gap": self.gap.to(task.like)}
+            parts = group.average(parts, group.share(task.batch_weights(rows)).sum())
+            ascent, means, self.gap = under("ascent", parts), under("means", parts), parts["gap"]
+        return ascent, means, dream
+
+    def update(self, knobs: Knobs, rows: Tensor, rate: Rate, centre_rate: Rate) -> None:
+        task = self.task
+        with torch.enable_grad():
+            ascent, means, dream = self._shared_gradient(knobs, rows)
+            if task.positive == "up_down" and dream is not None:
+                sleep(task, self.optimiser, dream, rate)
+        before = {name: task.params[name].detach().clone() for name in task.learning if self.properness.at_risk}
+        self.optimiser.step(ascent, means, rate, centre_rate, knobs.decay)
+        if before:
+            self._keep_proper(before)
 
     def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
         task = self.task
-        for update, (rows, (rate, centre_rate)) in enumerate(
-            zip(batches, effective_rates(task, first, rates), strict=True), first
-        ):
-            with torch.enable_grad():
-                ascent, means, dream = self.gradient(knobs, rows, update)
-                if task.positive == "up_down" and dream is not None:
-                    sleep(task, self.optimiser, dream, rate)
-            before = {name: task.params[name].detach().clone() for name in task.learning if self.properness.at_risk}
-            self.optimiser.step(ascent, means, rate, centre_rate, knobs.decay)
-            if before:
-                self._keep_proper(before)
+        schedule = zip(batches.to(task.like.device), effective_rates(task, first, rates), strict=True)
+        for task.update, (rows, (rate, centre_rate)) in enumerate(schedule, first):
+            self.update(knobs, rows, rate, centre_rate)
         if self.layout.neural and not self.gap.abs() < 1000 + _RUNAWAY * self.layout.size[0]:
             raise InfinitePartitionError("the energy of the chains ran away from that of the data")
 

@@ -18,6 +18,9 @@ CENTRE_RATE = 0.01
 # A unit's scale stays above exp(-this) times that of its column.
 _LOG_NARROWEST = 5
 
+# A tensor, where a graph reads it from the device.
+Rate = float | Tensor
+
 
 class Matrix(NamedTuple):
     """A dense coupling whose weight is one parameter as it stands, read as [features of a, features of b]."""
@@ -77,25 +80,34 @@ class Optimiser:
     def _scales(self) -> dict[str, Tensor]:
         found, base = {}, self.task.base()
         for layer in base.energy.spec.layers.values():
-            for short, scale in ({} if layer.kind.discrete else base.unit(layer.name).natural_scales()).items():
+            for short, scale in (
+                {} if layer.kind.discrete or layer.unit == "real" else base.unit(layer.name).natural_scales()
+            ).items():
                 if (name := f"{layer.name}.{short}") in base.params:
                     found[name] = scale.reshape(*base.params[name].shape, -1)[..., 0]
         return found
 
-    def direction(self, name: str, gradient: Tensor) -> Tensor:
-        first = self.task.stored(f"first/{name}", gradient)
+    def steps(self, gradients: Mapping[str, Tensor], rate: Rate) -> dict[str, Tensor]:
+        """Each operation takes all the tensors in one call."""
+        each = list(gradients.values())
+        first = [self.task.stored(f"first/{name}", gradient) for name, gradient in gradients.items()]
         if self.task.optimizer == "sgd":
-            return torch.add(gradient, first, alpha=MOMENTUM["sgd"], out=first)
-        second = (
-            self.task.stored(f"second/{name}", gradient)
-            .mul_(SECOND_MOMENTUM)
-            .addcmul_(gradient, gradient, value=1 - SECOND_MOMENTUM)
-        )
-        return first.lerp_(gradient, 1 - MOMENTUM["adam"]) / second.sqrt().add_(EPSILON)
+            torch._foreach_mul_(first, MOMENTUM["sgd"])
+            torch._foreach_add_(first, each)
+            return dict(zip(gradients, torch._foreach_mul(first, rate), strict=True))
+        second = [self.task.stored(f"second/{name}", gradient) for name, gradient in gradients.items()]
+        torch._foreach_mul_(second, SECOND_MOMENTUM)
+        torch._foreach_addcmul_(second, each, each, 1 - SECOND_MOMENTUM)
+        torch._foreach_lerp_(first, each, 1 - MOMENTUM["adam"])
+        roots = torch._foreach_sqrt(second)
+        torch._foreach_add_(roots, EPSILON)
+        steps = torch._foreach_div(first, roots)
+        torch._foreach_mul_(steps, rate)
+        return dict(zip(gradients, steps, strict=True))
 
     @torch.no_grad()
     def step(
-        self, ascent: dict[str, Tensor], means: Mapping[str, Tensor], rate: float, centre_rate: float, decay: float
+        self, ascent: dict[str, Tensor], means: Mapping[str, Tensor], rate: Rate, centre_rate: Rate, decay: float
     ) -> None:
         """Go up the gradient of the likelihood, which this may overwrite. `means` are the batch's mean features."""
         task = self.task
@@ -110,23 +122,21 @@ class Optimiser:
             if a == b:
                 units, width = task.energy.spec.layers[a].size, task.energy.spec.layers[a].width
                 gradient.view(units, width, units, width).diagonal(0, 0, 2).zero_()
-        steps, scales = {}, self._scales()
+        scales = self._scales()
         for name, gradient in ascent.items():
             param, value = task.energy.spec.params[name], task.params[name]
             if l2 := param.l2 + decay * task.decayed(name):
                 gradient.add_(value, alpha=-2 * l2)
             if param.l1:
                 gradient.add_(value.sign(), alpha=-param.l1)
-            scale = scales.get(name)
-            steps[name] = (
-                self.direction(name, gradient) if scale is None else self.direction(name, gradient * scale) * scale
-            )
-            value.add_(steps[name], alpha=rate)
+        steps = self.steps({name: g * scales[name] if name in scales else g for name, g in ascent.items()}, rate)
+        steps |= {name: steps[name] * scale for name, scale in scales.items() if name in steps}
+        torch._foreach_add_([task.params[name] for name in steps], list(steps.values()))
         for name, spread in self.spreads.items():
             limit = {"min": spread - _LOG_NARROWEST} if name.endswith("scale") else {"max": spread + 2 * _LOG_NARROWEST}
             task.params[name].clamp_(**{side: end.to(task.like) for side, end in limit.items()})
         for name, a, b in self.centred:
             step = steps[name].view(len(centre[a]), -1)
-            task.params[self.biases[a]].view(-1).addmv_(step, centre[b], alpha=-rate)
+            task.params[self.biases[a]].view(-1).addmv_(step, centre[b], alpha=-1)
             if a != b:
-                task.params[self.biases[b]].view(-1).addmv_(step.T, centre[a], alpha=-rate)
+                task.params[self.biases[b]].view(-1).addmv_(step.T, centre[a], alpha=-1)

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from energyql.evaluation import exact, variational
 from energyql.io.checkpoint import under
 from energyql.planning.layout import Elimination
 from energyql.planning.plan import LISTED_IN_TRAINING, REFINING
-from energyql.sampling.modes import initialised
+from energyql.sampling.modes import initialised, joined
 from energyql.sampling.sweep import draw_children, draw_factorised
 from energyql.training import chains, replay
 from energyql.training.task import Knobs, Task
@@ -23,11 +22,26 @@ from energyql.training.task import Knobs, Task
 EXACT_WORK = 28
 
 
-class Phase(NamedTuple):
-    """For each row, a quantity with the gradient of -log(sum of exp(-E)), and the state that stands for that sum."""
+@dataclass
+class Phase:
+    """The state that stands for a sum of exp(-E), and for each row a quantity with the gradient of minus its log."""
 
-    free_energy: Tensor
     state: State
+    # None where nothing is summed, and the energy of the state is yet to be computed.
+    known: Tensor | None = None
+
+    @property
+    def free_energy(self) -> Tensor:
+        if self.known is None:
+            self.known = Target(self.state.energy.structure.layout(())).potential(self.state)
+        return self.known
+
+
+def together(first: Phase, second: Phase) -> None:
+    """Compute two phases' energies in one pass, which halves the overhead of a small net."""
+    if first.known is None and second.known is None:
+        both = Phase(joined([first.state, second.state])).free_energy
+        first.known, second.known = both.split([first.state.rows, second.state.rows])
 
 
 def tracked(live: State, state: State) -> State:
@@ -37,13 +51,17 @@ def tracked(live: State, state: State) -> State:
 
 def _with_summed(live: State, target: Target, state: State, wanted: Collection[str]) -> Phase:
     state, summed = tracked(live, state), target.layout.summed
+    if not (summed or target.layout.barren):
+        return Phase(state)
     means = {name: target.conditional(state, name).mean() for name in summed if name in wanted}
-    return Phase(target.potential(state, summed), state.probe(means))
+    return Phase(state.probe(means), target.potential(state, summed))
 
 
 def _exactly(target: Target, state: State, plan: Elimination, wanted: Collection[str]) -> Phase:
+    if not (target.layout.free or target.layout.barren):
+        return Phase(state)
     log_sum, means = exact.summed_out(target, state, plan, wanted)
-    return Phase(-log_sum.to(state.like.dtype), state.probe(means))
+    return Phase(state.probe(means), -log_sum.to(state.like.dtype))
 
 
 def free_energy(state: State) -> Tensor:
@@ -74,7 +92,7 @@ class Phases:
             with torch.no_grad():
                 settled = variational.mean_field(target, state)[0]
             state = tracked(live, state).probe({name: settled.feature(name) for name in target.layout.free})
-            return Phase(target.potential(state), state)
+            return Phase(state, target.potential(state))
         with torch.no_grad():
             if task.positive == "up_down" and complete:
                 state = variational.upward(target, state, under("recognition", task.store), task.generator)[0]

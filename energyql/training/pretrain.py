@@ -33,7 +33,7 @@ def with_posterior(shallow: Shallow, base: State, data: Dataset, generator: torc
     Binary and spin layers keep their probabilities, to be drawn afresh for each batch.
     """
     layers = {name: shallow.spec.layers[name] for name in shallow.upper}
-    rows, done = len(next(iter(data.columns.values())).cells), 0
+    rows, done = max(len(column.cells) for column in data.columns.values()), 0
     tables = {name: torch.zeros(rows, layer.size, dtype=base.like.dtype) for name, layer in layers.items()}
     for state, masks in stage_data(shallow, data).batches(base):
         means, (target, blank) = approximate(state, masks, layers, {}), conditioned(state, masks)

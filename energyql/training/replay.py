@@ -82,7 +82,7 @@ def replayed(task: Task, knobs: Knobs, held: State, rows: Tensor) -> tuple[Targe
         {n: torch.where(align(old, state[n]), buffer[n][slots], state[n]) for n in target.layout.free}
     )
     state = chains.advanced(task, "chains", target, state, knobs.steps)
-    buffer["'used"][slots] = True
+    buffer["'used"].index_fill_(0, slots, True)
     for name in target.layout.free:
         buffer[name][slots] = state[name]
     return target, state

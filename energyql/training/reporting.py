@@ -1,8 +1,11 @@
 """What happens between chunks of updates: the progress bar, checkpoints and the user's callbacks."""
 
+import contextlib
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from energyql.training.fit import Run
@@ -21,6 +24,7 @@ class Reporter:
         from tqdm.auto import tqdm
 
         self.run, self.save, self.callbacks = run, save, callbacks
+        self.interrupted, progress = False, progress if run.group.rank == 0 else False
         self.saved_at, self.epoch = time.monotonic(), (0, 0)
         self.shares = [stage.share for stage in run.stages]
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
@@ -32,7 +36,32 @@ class Reporter:
             mininterval=0.2 if sys.stderr.isatty() else 5,
         )
 
+    @contextlib.contextmanager
+    def deferring_interrupts(self) -> Iterator[None]:
+        """Ctrl-C stops the run between chunks, where its state is whole. A second one stops it at once."""
+
+        def note(*_: object) -> None:
+            self.interrupted = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        main = threading.current_thread() is threading.main_thread()
+        if ours := main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            self.bar.close()
+            if ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
     def __call__(self) -> bool:
+        try:
+            return self._report() or self.interrupted
+        except KeyboardInterrupt:
+            self.interrupted = True
+            return True
+
+    def _report(self) -> bool:
         loop, stage = self.run.loop, self.run.progress.stage
         assert loop
         epoch = int(loop.epoch)

@@ -1,6 +1,7 @@
 """What one stage of training works on."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from energyql.energy.graph import Energy
 from energyql.energy.state import State
 from energyql.io.data import Dataset
+from energyql.sampling.kernel import Aux
+from energyql.sampling.sweep import Sweep
+from energyql.training.processes import Group
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Task:
     chains: int
     predict: list[str] = field(default_factory=list)
     generative: float = 1.0
+    # Whether no parameter was trained or set before.
+    untrained: bool = False
     # The replay buffer's size, or 0 for none, and the share of its chains that restart from noise.
     buffer: int = 0
     restart: float = 0.0
@@ -48,9 +54,19 @@ class Task:
     # `first/` and `second/` moments, `centre/`, `chains/`, `replay/`, `rows/`, `aux/`, `recognition/`, `ladder/` and
     # `frozen/`.
     store: dict[str, Tensor] = field(default_factory=dict)
+    group: Group = field(default_factory=Group)
+    # The update being taken, and the samplers made so far, each with what it had adapted when it was new.
+    update: int = 0
+    sweeps: dict[Any, tuple[Sweep, list[Aux]]] = field(default_factory=dict)
+    # The tables of `rows/` in which every row is known to have a chain, which saves asking the device.
+    settled: dict[str, Tensor] = field(default_factory=dict)
 
     def base(self) -> State:
         return self.energy.state(self.params, self.like)
+
+    def rows_swept(self, knobs: Knobs) -> int:
+        """About how many times an update passes one row through the model."""
+        return 3 * self.batch_size + (2 + knobs.steps * (8 if knobs.method == "pt" else 1)) * self.chains
 
     def decayed(self, name: str) -> bool:
         return self.energy.spec.params[name].layer is None
@@ -70,5 +86,5 @@ class Task:
         """They average 1 along the last axis."""
         if self.data.weights is None or not self.weighs_batches:
             return self.like.new_ones(rows.shape)
-        weights = self.data.weights[rows]
+        weights = self.data.weights.to(rows.device)[rows]
         return (weights / weights.mean(-1, keepdim=True)).to(self.like)

@@ -7,11 +7,11 @@ from energyql.energy.target import conditioned
 from energyql.evaluation import variational
 from energyql.language.spec import Coupling
 from energyql.planning.depth import upward_order
-from energyql.training.optimiser import Optimiser
+from energyql.training.optimiser import Optimiser, Rate
 from energyql.training.task import Task
 
 
-def sleep(task: Task, optimiser: Optimiser, dream: State, rate: float) -> None:
+def sleep(task: Task, optimiser: Optimiser, dream: State, rate: Rate) -> None:
     """Teach the upward pass to recover the hidden layers behind the model's own samples."""
     spec = task.energy.spec
     with torch.no_grad():
@@ -35,5 +35,6 @@ def sleep(task: Task, optimiser: Optimiser, dream: State, rate: float) -> None:
         known.add(name)
     if total.requires_grad:
         gradients = torch.autograd.grad(total, list(corrections.values()), materialize_grads=True)
-        for name, gradient in zip(corrections, gradients, strict=True):
-            task.store[f"recognition/{name}"].add_(optimiser.direction(f"recognition/{name}", gradient), alpha=rate)
+        named = {f"recognition/{name}": gradient for name, gradient in zip(corrections, gradients, strict=True)}
+        for name, step in optimiser.steps(task.group.average(named, base.like.new_ones(())), rate).items():
+            task.store[name].add_(step)

@@ -1,5 +1,6 @@
 """Gaussian, rectified, double-ReLU and real units. Natural parameters are a linear term and a precision."""
 
+import functools
 import math
 
 import torch
@@ -141,8 +142,11 @@ class Real(Continuous):
     """No energy of its own. Within bounds, a field alone makes it a truncated exponential."""
 
     def natural(self) -> Natural:
-        zero = self.like.new_zeros(1, *self.layer.shape)
-        return zero, zero
+        return self._zero, self._zero
+
+    @functools.cached_property
+    def _zero(self) -> Tensor:
+        return self.like.new_zeros(1, *self.layer.shape)
 
     def start(self) -> Natural:
         zero, _ = self.natural()
