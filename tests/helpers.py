@@ -86,7 +86,7 @@ def one_step_gradient(compiled, data, rate=1e-3, **options):
         return [(rate, 0.0) for rate, _ in original(task, first, rates)]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("objective", "fused"):
+        for module in ("objective", "fused", "tiled"):
             patch.setattr(f"energyql.training.{module}.effective_rates", uncentred)
         patch.setattr(optimiser.Optimiser, "_scales", lambda _: {})
         compiled.fit(data, **settings)

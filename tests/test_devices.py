@@ -3,18 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from helpers import model, randomise
+from helpers import model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import energyql as eq
 from energyql.energy.target import conditioned
-from energyql.io.data import bind
 from energyql.language.sources import bundled_models
 from energyql.ops import graphs
 from energyql.sampling.sweep import Sweep, draw_factorised
 from energyql.training.objective import Objective
-from energyql.training.task import Knobs, Task
 
 SMALL = {
     "features": 4,
@@ -101,7 +99,7 @@ def test_an_update_never_waits_for_the_device(name, monkeypatch):
         type(task.data)(columns, task.data.index),
         {},
     )
-    task.settled, task.update = {key: store[f"{key}/seen"] for key in task.settled}, 41
+    task.settled, task.update = {key: store[f"rows/{key}/seen"] for key in task.settled}, 41
     task.smoothing = {name: value.to("meta") for name, value in task.smoothing.items()}
     task.levels = task.levels.to("meta") if torch.is_tensor(task.levels) else task.levels
     objective.update(knobs, torch.arange(24, device="meta"), 0.01, 0.01)

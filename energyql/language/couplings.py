@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from energyql.errors import suggest
-from energyql.language import expr, limits
+from energyql.language import expr
 from energyql.language.expr import Array, Expr, Shape, ShapeError, show
 from energyql.language.scope import Scope, at, split_arguments
 from energyql.language.spec import Coupling, Formula, Place, Term

@@ -2,14 +2,16 @@
 
 import numpy as np
 
+# `half` is the log of the integral of exp(x y - y^2 / 2) over y > 0.
 ELEMENTWISE = (
-    *("add", "sub", "mul", "div"),
-    *("silu", "sigmoid", "tanh", "relu", "abs", "softplus", "exp", "log", "sqrt", "sin", "cos"),
+    *("add", "sub", "mul", "div", "less"),
+    *("silu", "sigmoid", "tanh", "relu", "abs", "softplus", "exp", "log", "sqrt", "sin", "cos", "half"),
 )
-ADD, SUB, MUL, DIV, SILU, SIGMOID, TANH, RELU, ABS, SOFTPLUS, EXP, LOG, SQRT, SIN, COS = range(len(ELEMENTWISE))
+ADD, SUB, MUL, DIV, LESS = range(5)
+SILU, SIGMOID, TANH, RELU, ABS, SOFTPLUS, EXP, LOG, SQRT, SIN, COS, HALF = range(5, len(ELEMENTWISE))
 # SLOPE + f multiplies its first operand by the derivative of f at its second.
-SLOPE = 16
-MIX, GATHER, SUM, PEAK = range(32, 36)
+SLOPE = 20
+MIX, GATHER, SUM, PEAK, TOTAL, OUTER, UNIFORM, NORMAL, HALF_NORMAL, CHOOSE = range(40, 50)
 
 _FIELDS = ("op", "out", "a", "b", "a_step", "b_step", "size", "table", "weights", "sites", "channels", "taps")
 INSTRUCTION = np.dtype([(name, np.int64) for name in _FIELDS])

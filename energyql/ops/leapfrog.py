@@ -8,7 +8,7 @@ from numba import prange
 from energyql.ops import threads
 from energyql.ops.philox import BLOCK, fill_normal, fill_uniform
 from energyql.ops.simd import LANES, exp, fma, if_less, kernel, load, log, splat, store
-from energyql.ops.tape import Tape, load_tile, run
+from energyql.ops.tape import Tape, from_lanes, load_tile, run
 
 
 class Places(NamedTuple):
@@ -31,14 +31,6 @@ def _copy(memory: Any, source: int, target: int, count: int, chosen: Any) -> Non
 
 
 @kernel
-def _unload(memory: Any, source: int, out: Any, first: int) -> None:
-    for lane in range(min(LANES, len(out) - first)):
-        row, own = out[first + lane], memory[source + lane :]
-        for i in range(np.uint64(len(row))):
-            row[i] = own[i * np.uint64(LANES)]
-
-
-@kernel
 def _tile(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: Any, key: int, tile: int) -> None:
     count, everywhere = at.size * LANES, splat(1.0)
     room = (count + BLOCK - 1) // BLOCK * BLOCK
@@ -51,8 +43,8 @@ def _tile(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: An
     )
     for i in range(0, count, LANES):
         store(memory, at.position + i, 0.0)
-    run(tape, memory, len(tape.code))
-    _unload(memory, at.gradient, ends[2], tile * LANES)
+    run(tape, memory, 0, len(tape.code), key, tile, 0)
+    from_lanes(memory, at.gradient, at.size, ends[2], tile * LANES, 0)
     _copy(memory, at.position, kept, count, everywhere)
     _copy(memory, at.gradient, kept_gradient, count, everywhere)
     potential, log_step, accepted = load(memory, at.potential), splat(gait.log_step), splat(0.0)
@@ -67,12 +59,12 @@ def _tile(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: An
             store(memory, momentum + i, speed)
             store(memory, at.position + i, fma(speed, step, load(memory, kept + i)))
         for _ in range(gait.leaps - 1):
-            run(tape, memory, at.to_gradient)
+            run(tape, memory, 0, at.to_gradient, key, tile, 0)
             for i in range(0, count, LANES):
                 speed = load(memory, momentum + i) - load(memory, at.gradient + i) * step
                 store(memory, momentum + i, speed)
                 store(memory, at.position + i, fma(speed, step, load(memory, at.position + i)))
-        run(tape, memory, len(tape.code))
+        run(tape, memory, 0, len(tape.code), key, tile, 0)
         slowed = splat(0.0)
         for i in range(0, count, LANES):
             before, after = (
@@ -89,8 +81,8 @@ def _tile(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: An
         potential = if_less(0.0, chosen, load(memory, at.potential), potential)
         chance = exp(if_less(0.0, ratio, 0.0, ratio))
         accepted, log_step = accepted + chance, fma(chance - gait.wanted, gait.gain, log_step)
-    _unload(memory, kept, ends[0], tile * LANES)
-    _unload(memory, kept_gradient, ends[1], tile * LANES)
+    from_lanes(memory, kept, at.size, ends[0], tile * LANES, 0)
+    from_lanes(memory, kept_gradient, at.size, ends[1], tile * LANES, 0)
     store(tallies[0], tile * LANES, potential)
     store(tallies[1], tile * LANES, accepted)
     store(tallies[2], tile * LANES, log_step)

@@ -42,7 +42,7 @@ def _to_uniform(builder: Any, word: Any) -> Any:
 
 
 @primitive(types.UniTuple(Lanes, 4))
-def _uniforms(builder: Any, key: Any, *counter: Any) -> Any:
+def uniforms(builder: Any, key: Any, *counter: Any) -> Any:
     return [_to_uniform(builder, word) for word in _words(builder, key, *counter)]
 
 
@@ -62,7 +62,7 @@ def _paired_uniforms(builder: Any, key: Any, *counter: Any) -> Any:
 def fill_uniform(out: Any, count: int, key: int, first: int, chain: int, sweep: int, purpose: int) -> None:
     """Write `count` uniforms, rounded up to whole blocks. `first` is a whole number of blocks into the stream."""
     for start in range(0, count, BLOCK):
-        a, b, c, d = _uniforms(key, (first + start) >> 2, chain, sweep, purpose)
+        a, b, c, d = uniforms(key, (first + start) >> 2, chain, sweep, purpose)
         store(out, start, a)
         store(out, start + LANES, b)
         store(out, start + 2 * LANES, c)
@@ -70,19 +70,26 @@ def fill_uniform(out: Any, count: int, key: int, first: int, chain: int, sweep: 
 
 
 @kernel
+def normals(first: Any, second: Any) -> tuple[Any, Any]:
+    """Two independent standard normals from two uniforms, by Box and Muller's method."""
+    radius, half = sqrt(log(first) * -2.0), (second - 0.5) * math.pi
+    # Taylor's series converge quickly on half the angle.
+    square, sine, cosine = half * half, splat(1.0), splat(1.0)
+    for n in range(12, 0, -2):
+        sine = fma(sine * square, -1.0 / (n * (n + 1)), 1.0)
+        cosine = fma(cosine * square, -1.0 / (n * (n - 1)), 1.0)
+    sine = sine * half
+    return radius * (cosine * cosine - sine * sine), radius * sine * cosine * 2.0
+
+
+@kernel
 def fill_normal(out: Any, count: int, key: int, chain: int, sweep: int, purpose: int) -> None:
-    """Write `count` standard normals, rounded up to whole blocks, by Box and Muller's method."""
+    """Write `count` standard normals, rounded up to whole blocks."""
     fill_uniform(out, count, key, 0, chain, sweep, purpose)
     for start in range(0, count, 2 * LANES):
-        radius, half = sqrt(log(load(out, start)) * -2.0), (load(out, start + LANES) - 0.5) * math.pi
-        # Taylor's series converge quickly on half the angle.
-        square, sine, cosine = half * half, splat(1.0), splat(1.0)
-        for n in range(12, 0, -2):
-            sine = fma(sine * square, -1.0 / (n * (n + 1)), 1.0)
-            cosine = fma(cosine * square, -1.0 / (n * (n - 1)), 1.0)
-        sine = sine * half
-        store(out, start, radius * (cosine * cosine - sine * sine))
-        store(out, start + LANES, radius * sine * cosine * 2.0)
+        first, second = normals(load(out, start), load(out, start + LANES))
+        store(out, start, first)
+        store(out, start + LANES, second)
 
 
 @kernel

@@ -204,6 +204,13 @@ def log(x: Any) -> Any:
     return if_less(0.0, x, finite, if_equal(x, 0.0, -math.inf, math.nan))
 
 
+def transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    halves = [ir.Constant(INTS, [half + lane // 2 + LANES * (lane % 2) for lane in range(LANES)]) for half in (0, 8)]
+    for _ in range(4):
+        rows = [builder.shuffle_vector(rows[i], rows[i + 8], half) for i in range(8) for half in halves]
+    return rows
+
+
 @primitive(types.void)
 def transpose(builder: Any, source: Any, start: Any, stride: Any, target: Any, to: Any, target_stride: Any) -> None:
     """Copy a 16 x 16 tile, transposed."""
@@ -212,10 +219,7 @@ def transpose(builder: Any, source: Any, start: Any, stride: Any, target: Any, t
         return _address(builder, array, builder.add(first, builder.mul(step, step.type(number))))
 
     rows = [builder.load(row(source, start, stride, number), align=1) for number in range(LANES)]
-    halves = [ir.Constant(INTS, [half + lane // 2 + LANES * (lane % 2) for lane in range(LANES)]) for half in (0, 8)]
-    for _ in range(4):
-        rows = [builder.shuffle_vector(rows[i], rows[i + 8], half) for i in range(8) for half in halves]
-    for number, value in enumerate(rows):
+    for number, value in enumerate(transposed(builder, rows)):
         builder.store(value, row(target, to, target_stride, number), align=1)
 
 

@@ -32,7 +32,7 @@ USE = np.dtype([(name, np.int64) for name in ("a", "b", "matrix", "centred")])
 
 
 @kernel
-def _direction(recipe: Recipe, moments: Any, at: int, gradient: Any) -> Any:
+def direction(recipe: Any, moments: Any, at: int, gradient: Any) -> Any:
     """Update the optimiser's moments, and return the step at a learning rate of 1."""
     if not recipe.adam:
         velocity = fma(load(moments[0], at), recipe.momentum, gradient)
@@ -89,7 +89,7 @@ def _step_weights(net: Net, recipe: Recipe, learned: Learned, matrix: Any, tile:
             gradient = fma(weight, -2 * matrix.l2, load(tile, at * PANEL + k) * (0.5 if lateral else 1.0))
             gradient = gradient - if_less(0.0, weight, matrix.l1, if_less(weight, 0.0, -matrix.l1, 0.0))
             # A gradient of exactly zero would let the moments decay into denormals, which are slow.
-            step = _direction(recipe, learned.weight_moments, panel + k, gradient + 1e-30) * (rate * matrix.rate)
+            step = direction(recipe, learned.weight_moments, panel + k, gradient + 1e-30) * (rate * matrix.rate)
             step = if_less(step * step, 1e-36, 0.0, step)
             store(tile, at * PANEL + k, step)
             store(weights, panel + k, weight + step)
@@ -156,7 +156,7 @@ def _gather(data: Data, learned: Learned, scratch: Scratch, now: int) -> None:
 @kernel
 def _step_biases(recipe: Recipe, learned: Learned, scratch: Scratch, rate: float) -> None:
     for at in range(0, len(learned.bias), LANES):
-        step = _direction(recipe, learned.bias_moments, at, load(scratch.gradient, at) + 1e-30) * rate
+        step = direction(recipe, learned.bias_moments, at, load(scratch.gradient, at) + 1e-30) * rate
         for piece in range(len(scratch.shift)):
             step = step - load(scratch.shift[piece], at)
             store(scratch.shift[piece], at, 0.0)

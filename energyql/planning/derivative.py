@@ -1,6 +1,8 @@
 """Rewriting expressions: substitution, gradients, and couplings spelled out. Compiled kernels run the results."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,11 +25,23 @@ def in_order(roots: Iterable[Expr], inside: Callable[[Expr], bool]) -> list[Expr
     return list(order)
 
 
-def substituted(roots: list[Expr], leaves: Mapping[tuple[str, str], Expr]) -> list[Expr]:
-    """With each leaf, named by its op and its layer, replaced."""
+def _is_zero(x: Expr) -> bool:
+    inner = x.args[0] if x.op == "broadcast" else x
+    return inner.op == "const" and inner.size == 1 and not inner.data.any()
+
+
+def rebuilt(x: Expr, args: Sequence[Expr]) -> Expr:
+    """The same operation on other arguments. A product with zero, or a rearrangement of it, is zero."""
+    if x.op in (*REARRANGING, "mul", "einsum", "conv", "sum", "neg") and any(map(_is_zero, args)):
+        return expr.broadcast(expr.const(0), x.shape)
+    return x if all(map(operator.is_, args, x.args)) else expr.node(x.op, args, x.shape, x.data)
+
+
+def substituted(roots: Sequence[Expr], leaves: Mapping[tuple[str, str], Expr]) -> list[Expr]:
+    """With each of those leaves, named by its op and its layer, replaced."""
     names, new = {name for _, name in leaves}, dict[Expr, Expr]()
     for x in in_order(roots, lambda x: not x.layers.isdisjoint(names)):
-        new[x] = expr.node(x.op, [new.get(a, a) for a in x.args], x.shape, x.data) if x.args else leaves[x.op, x.data]
+        new[x] = rebuilt(x, [new.get(arg, arg) for arg in x.args]) if x.args else leaves.get((x.op, x.data), x)
     return [new.get(root, root) for root in roots]
 
 
@@ -89,7 +103,7 @@ def _through_einsum(x: Expr, position: int, g: Expr) -> Expr:
 def _through(x: Expr, position: int, g: Expr) -> Expr:
     """The gradient at one argument, from the gradient `g` at the node."""
     arg = x.args[position]
-    if x.op in expr.ELEMENTWISE:
+    if x.op in expr.ELEMENTWISE or x.op == "half":
         return _summed_to(_through_elementwise(x, position, g), arg.shape)
     if x.op == "reshape":
         return expr.reshape(g, arg.shape)
@@ -113,15 +127,18 @@ def _through(x: Expr, position: int, g: Expr) -> Expr:
     raise ShapeError(f"'{x.op}' has no derivative here")
 
 
-def gradient(total: Expr, layer: str, shape: expr.Shape) -> Expr:
-    """Of the sum of the elements, by the feature of that layer. A ShapeError if an operation has no rule."""
+def adjoints(total: Expr, inside: Callable[[Expr], bool]) -> dict[Expr, Expr]:
+    """The gradient of the sum of the elements at each node that passes the test. A ShapeError if a rule is missing."""
     found = {total: expr.broadcast(expr.const(1), total.shape)}
-    result = None
-    for x in reversed(in_order([total], lambda x: layer in x.layers)):
-        if not x.args:
-            result = found[x] if result is None else expr.apply("add", result, found[x])
+    for x in reversed(in_order([total], inside)):
         for position, arg in enumerate(x.args):
-            if layer in arg.layers:
+            if inside(arg):
                 part = _through(x, position, found[x])
                 found[arg] = expr.apply("add", found[arg], part) if arg in found else part
-    return result or expr.broadcast(expr.const(0), shape)
+    return found
+
+
+def gradient(total: Expr, layer: str, shape: expr.Shape) -> Expr:
+    """By the feature of that layer."""
+    parts = [g for x, g in adjoints(total, lambda x: layer in x.layers).items() if not x.args and layer in x.layers]
+    return functools.reduce(functools.partial(expr.apply, "add"), parts) if parts else expr.broadcast(expr.const(0), shape)

@@ -20,6 +20,7 @@ from energyql.sampling.hamiltonian import Glide, Hamiltonian, Langevin, Mala
 from energyql.sampling.kernel import Aux, Kernel
 from energyql.sampling.nuts import Nuts
 from energyql.sampling.taped import program
+from energyql.sampling.tiled import TiledGibbs, tiled_kernel
 from energyql.sampling.tuned import TunedGibbs, tuned_kernel
 
 KERNELS: dict[str, type[Kernel]] = {
@@ -46,6 +47,7 @@ class Sweep:
         self.generator, layout = generator, target.layout
         tuned = ops.tuned(state.like.device, state.like.dtype) and not target.greedy
         whole = tuned_kernel(layout, tuple(name for block in layout.blocks for name in block.layers)) if tuned else None
+        whole = whole or (tiled_kernel(target) if tuned else None)
         self.kernels: list[Kernel] = [whole] if whole else []
         for block in () if whole else layout.blocks[bool(layout.collapsed and not target.greedy) :]:
             kind: Any = state.energy.plugins.get(block.kernel) or KERNELS[swaps.get(block.kernel, block.kernel)]
@@ -70,6 +72,8 @@ class Sweep:
     def cost(self, target: Target, chains: int) -> float:
         """About how many microseconds a sweep takes. It comes from counts, never a clock, so seeded runs repeat."""
         features, products = target.layout.size
+        if isinstance(self.compiled, TiledGibbs) and (tiled := self.compiled.sweeps(target.masks, True)):
+            return 0.2 + -(-chains // 16) * tiled.program.work[1] / 12_000
         if self.compiled:
             return 0.2 + chains * (features / 2500 + products / 250_000)
         each, total = 60 + chains * (features / 500 + products / 100_000), 0.0
@@ -77,7 +81,7 @@ class Sweep:
             if not isinstance(kernel, Hamiltonian):
                 total += _passes(kernel, target) * each
             elif self.tuned and (taped := program(target.layout, kernel.layers, kernel.summed, False)):
-                total += 3 * each + -(-chains // 16) * (1 + kernel.leaps(aux)) * taped.work / 12_000
+                total += 3 * each + -(-chains // 16) * (1 + kernel.leaps(aux)) * sum(taped.work) / 12_000
             else:
                 total += 4 * (1 + kernel.leaps(aux)) * each
         return total

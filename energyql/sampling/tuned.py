@@ -39,7 +39,7 @@ def from_cells(cells: Tensor, names: Sequence[str], state: State) -> dict[str, T
 class TunedGibbs(Kernel):
     """Couplings among its layers are followed in compiled code. Any other term is a field that a run keeps fixed."""
 
-    def __init__(self, layers: tuple[str, ...], inner: list[Coupling]) -> None:
+    def __init__(self, layers: tuple[str, ...], inner: Sequence[Any]) -> None:
         super().__init__(layers)
         self.inner = inner
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from energyql.energy.state import State
+from energyql.energy.state import State, align
 from energyql.energy.target import Target, conditioned
 from energyql.io.checkpoint import prefixed, under
 from energyql.sampling import tempering
@@ -92,40 +92,36 @@ def persistent(task: Task, knobs: Knobs, first: Move | None = None) -> tuple[Tar
     return target, state
 
 
-def per_row(
-    task: Task,
-    key: str,
-    rows: Tensor,
-    target: Target,
-    state: State,
-    start: Mapping[str, Tensor],
-    steps: int,
-    first: Move | None = None,
-) -> State:
-    """Advance each row's own chain. A row that is new starts at `start`, and gets more sweeps."""
-    spec, key = task.energy.spec, f"rows/{key}"
-    if f"{key}/seen" not in task.store or len(task.store[f"{key}/seen"]) != len(task.data):
+def row_tables(task: Task, key: str, target: Target, state: State) -> tuple[Tensor, dict[str, Tensor]]:
+    """Which rows of the data have a chain under that key, and each layer's table of them."""
+    key, rows = f"rows/{key}", len(task.data)
+    if len(task.store.get(f"{key}/seen", ())) != rows:
         task.store = {name: value for name, value in task.store.items() if not name.startswith(f"{key}/")}
-        task.store[f"{key}/seen"] = torch.zeros(len(task.data), dtype=torch.bool, device=task.like.device)
-    seen = task.store[f"{key}/seen"][rows]
-    everyone = task.settled.get(key) is task.store[f"{key}/seen"] or bool(seen.all())
-    if everyone and task.settled.get(key) is not task.store[f"{key}/seen"] and task.store[f"{key}/seen"].all():
-        task.settled[key] = task.store[f"{key}/seen"]
-    state = state if everyone else initialised(target, state, start, task.generator)
+        task.store[f"{key}/seen"] = torch.zeros(rows, dtype=torch.bool, device=task.like.device)
     for name, value in _kept(target, state).items():
         if f"{key}/of/{name}" not in task.store:
-            small = spec.layers[name].switch and spec.layers[name].width < 128
-            task.store[f"{key}/of/{name}"] = value.new_zeros(
-                len(task.data), *value.shape[1:], dtype=torch.int8 if small else None
-            )
-        known = seen.view(-1, *[1] * (value.dim() - 1)) & target.masks.get(name, True)
-        state = state.replace({name: torch.where(known, task.store[f"{key}/of/{name}"][rows].to(value.dtype), value)})
-    state = advanced(task, key[5:], target, first(target, state) if first else state, steps if everyone else 2 * steps)
-    task.store[f"{key}/seen"].index_fill_(0, rows.to(seen.device), True)
-    for name, value in _kept(target, state).items():
+            small = (layer := task.energy.spec.layers[name]).switch and layer.width < 128
+            task.store[f"{key}/of/{name}"] = value.new_zeros(rows, *value.shape[1:], dtype=torch.int8 if small else None)
+    return task.store[f"{key}/seen"], {name: task.store[f"{key}/of/{name}"] for name in _kept(target, state)}
+
+
+def per_row(
+    task: Task, key: str, rows: Tensor, target: Target, state: State, start: Mapping[str, Tensor], steps: int, first: Move | None = None
+) -> State:
+    """Advance each row's own chain. A row that is new starts at `start`, and gets more sweeps."""
+    seen, tables = row_tables(task, key, target, state)
+    if task.settled.get(key) is not seen and seen.all():
+        task.settled[key] = seen
+    everyone = task.settled.get(key) is seen or bool(seen[rows].all())
+    state = state if everyone else initialised(target, state, start, task.generator)
+    for name, table in tables.items():
+        known = align(seen[rows], state[name]) & target.masks.get(name, True)
+        state = state.replace({name: torch.where(known, table[rows].to(state[name].dtype), state[name])})
+    state = advanced(task, key, target, first(target, state) if first else state, steps if everyone else 2 * steps)
+    seen.index_fill_(0, rows.to(seen.device), True)
+    for name, table in tables.items():
         # Observed cells are not stored: a checkpoint must not hold the data.
-        table = task.store[f"{key}/of/{name}"]
-        table[rows] = (value * target.masks[name] if name in target.masks else value).to(table.dtype)
+        table[rows] = (state[name] * target.masks[name] if name in target.masks else state[name]).to(table.dtype)
     return state
 
 

@@ -3,8 +3,6 @@
 It reads and leaves the same store as `Objective`, so a run can move between the two.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,13 +14,13 @@ from energyql.energy.expressions import evaluate
 from energyql.energy.state import State
 from energyql.energy.target import conditioned
 from energyql.evaluation.variational import ITERATIONS
-from energyql.io.cells import Cells, take
 from energyql.language.spec import Coupling
 from energyql.planning.depth import upward_order
 from energyql.planning.plan import REFINING
 from energyql.planning.terms import Bias
 from energyql.sampling.tuned import from_cells, low_value, to_cells
 from energyql.training import chains
+from energyql.training.feed import Feed
 from energyql.training.optimiser import (
     EPSILON,
     MOMENTUM,
@@ -34,7 +32,6 @@ from energyql.training.optimiser import (
 from energyql.training.task import Knobs, Task
 
 METHODS = ("pcd", "cd")
-_GATHERED_CELLS = 2**20
 
 
 def fusable(task: Task) -> bool:
@@ -91,7 +88,9 @@ class Fused:
             neighbours = layout.neighbours[name]
             sources[number(name)]["boost"] = len(neighbours) / max(1, len(neighbours & known))
             known.add(name)
-        self.cells, coupled = self._tables(sources), any(posterior.neighbours.values())
+        self.feed, coupled = Feed(task), any(posterior.neighbours.values())
+        for name, column in task.data.columns.items():
+            sources[number(name)] = self.feed.starts[name], column.scale, column.shift, 1
         self.recipe = phases.Recipe(
             matrices=np.zeros(len(self.edges), update.MATRIX),
             uses=np.array(uses, update.USE),
@@ -108,38 +107,6 @@ class Fused:
             epsilon=EPSILON,
         )
         self.buffers: dict[tuple[int, int], tuple[Any, Any]] = {}
-
-    def _tables(self, sources: Any) -> list[Cells]:
-        """The data's different arrays. `sources` gets where each layer lies once they are side by side."""
-        distinct = {id(column.cells): column.cells for column in self.task.data.columns.values()}
-        ends = np.cumsum([0, *(cells.shape[1] for cells in distinct.values())]).tolist()
-        starts = dict(zip(distinct, ends, strict=False))
-        for name, column in self.task.data.columns.items():
-            sources[self.names.index(name)] = starts[id(column.cells)], column.scale, column.shift, 1
-        return list(distinct.values())
-
-    def _runs(self, index: Tensor) -> Iterator[tuple[slice, Any, Any, Any]]:
-        """Runs of updates, each with its cells as bytes or as floats, and their rows. Data is never copied whole."""
-        first, count = self.cells[0], max(1, _GATHERED_CELLS // (index.shape[1] * self.network.cells))
-        in_place = isinstance(first, Tensor) and first.dtype in (torch.uint8, torch.float32) and len(self.cells) == 1
-        if isinstance(first, Tensor) and in_place and first.is_cpu and first.is_contiguous():
-            runs: Iterable[tuple[slice, Tensor, Tensor]] = [(slice(0, len(index)), first.detach(), index)]
-        else:
-            runs = (
-                (
-                    slice(at, at + count),
-                    torch.cat([take(cells, rows.flatten()).detach().cpu().float() for cells in self.cells], 1),
-                    torch.arange(rows.numel()).view_as(rows),
-                )
-                for at, rows in zip(itertools.count(0, count), index.split(count))
-            )
-        for span, table, rows in runs:
-            small, real = np.empty((0, 0), np.uint8), np.empty((0, 0), np.float32)
-            yield (
-                (span, table.numpy(), real, rows.numpy())
-                if table.dtype == torch.uint8
-                else (span, small, table.numpy(), rows.numpy())
-            )
 
     def _matrix(self, name: str, value: Tensor) -> Tensor:
         """A parameter-shaped tensor as the network holds it. Writing to the result writes to the tensor."""
@@ -223,10 +190,8 @@ class Fused:
         work, scratch = self.buffers[rows, pieces]
         weights, schedule = task.batch_weights(batches).numpy(), np.array(effective_rates(task, first, rates))
         recipe = self.recipe._replace(steps=knobs.steps, restart=restart)
-        if "key" not in task.store:
-            task.store["key"] = torch.tensor(ops.new_key(task.generator))
-        for span, small, real, index in self._runs(task.data.index[batches]):
-            data, key = phases.Data(small, real, index, weights[span], schedule[span]), int(task.store["key"])
+        for span, small, real, index in self.feed.runs(batches):
+            data, key = phases.Data(small, real, index, weights[span], schedule[span]), self.feed.key
             with threads.pool(pieces) as shared:
                 update.train(network.net, work, recipe, data, learned, scratch, key, first + span.start, shared)
         self._store(learned, state, fields)

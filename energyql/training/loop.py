@@ -24,6 +24,7 @@ from energyql.training.objective import Objective
 from energyql.training.recorded import Recorded, recordable
 from energyql.training.schedule import Budget, Position
 from energyql.training.task import Knobs, Task
+from energyql.training.tiled import tiled_stepper
 
 # Updates between the states that a diverging run goes back to.
 _SNAPSHOT_EVERY = 512
@@ -81,8 +82,10 @@ class Loop:
                 stepper = SparseObjective(task, bipartite)
             elif recordable(task, method):
                 stepper = Recorded(task)
+            elif method in fused.METHODS and fused.fusable(task):
+                stepper = fused.Fused(task)
             else:
-                stepper = fused.Fused(task) if method in fused.METHODS and fused.fusable(task) else Objective(task)
+                stepper = tiled_stepper(task, method) or Objective(task)
             self._steppers[method] = stepper
         return self._steppers[method]
 

@@ -75,7 +75,10 @@ class Optimiser:
         self.centred_layers = sorted({layer for matrix in self.centred for layer in (matrix.a, matrix.b)})
         # A column that is constant, or takes a few values, would otherwise shrink its scale without end.
         scales = [name for name in task.learning if name.endswith((".log_scale", ".log_gain"))]
-        self.spreads = from_marginals(task.base(), task.data, scales)
+        self.limits = {
+            name: ("min", (value - _LOG_NARROWEST).to(task.like)) if name.endswith("scale") else ("max", (value + 2 * _LOG_NARROWEST).to(task.like))
+            for name, value in from_marginals(task.base(), task.data, scales).items()
+        }
 
     def _scales(self) -> dict[str, Tensor]:
         found, base = {}, self.task.base()
@@ -132,9 +135,8 @@ class Optimiser:
         steps = self.steps({name: g * scales[name] if name in scales else g for name, g in ascent.items()}, rate)
         steps |= {name: steps[name] * scale for name, scale in scales.items() if name in steps}
         torch._foreach_add_([task.params[name] for name in steps], list(steps.values()))
-        for name, spread in self.spreads.items():
-            limit = {"min": spread - _LOG_NARROWEST} if name.endswith("scale") else {"max": spread + 2 * _LOG_NARROWEST}
-            task.params[name].clamp_(**{side: end.to(task.like) for side, end in limit.items()})
+        for name, (side, limit) in self.limits.items():
+            task.params[name].clamp_(**{side: limit})
         for name, a, b in self.centred:
             step = steps[name].view(len(centre[a]), -1)
             task.params[self.biases[a]].view(-1).addmv_(step, centre[b], alpha=-1)

@@ -1,0 +1,215 @@
+"""Running a tape's segments on tiles of rows: a start, some sweeps and an end; and after each round, a step in the
+parameters. Sampling and inference are one round with no parameters.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import prange
+
+from energyql.ops import threads
+from energyql.ops.simd import LANES, fma, if_less, kernel, load, store
+from energyql.ops.tape import Tape, from_lanes, load_tile, run, to_lanes
+from energyql.ops.update import direction
+
+# Numbers that go from one place in a tile's memory to another, or between its memory and columns of a table.
+MOVE = np.dtype([(name, np.int64) for name in ("source", "target", "size")])
+# Parameters that a piece of work steps or packs together.
+_RUN = 256 * LANES
+
+
+class Route(NamedTuple):
+    """Where the start, the sweep and the end stop. Instructions after those run once a round, not once a tile."""
+
+    start: int
+    sweep: int
+    end: int
+    steps: int
+    # From the start's results and from a sweep's to the chains' state, and from the end's to the columns of `out`.
+    first: Any
+    again: Any
+    results: Any
+    # Where a sweep reads its beta and leaves its fall in energy, or -1.
+    beta: int
+    fall: int
+
+
+class Rows(NamedTuple):
+    """[rounds, rows] `index` picks from `small` or `real`, whichever is not empty; `columns` places their cells."""
+
+    small: Any
+    real: Any
+    columns: Any
+    index: Any
+    weight: Any
+    weight_at: int
+    # Chains that last from round to round, each with a last column that is 1 once it has a state.
+    chains: Any
+    chain_columns: Any
+    chain_index: Any
+    out: Any
+    # [steps or 1, rows] and [steps or 0, rows], with whole tiles.
+    betas: Any
+    falls: Any
+
+
+class Learning(NamedTuple):
+    """The parameters lie at the start of the tape's `given`, and each array here has one entry for each."""
+
+    # [uses, parameters]: where in a piece's memory its gradient adds up. The range `totals` holds all those places.
+    gathering: Any
+    totals: Any
+    packing: Any
+    moments: Any
+    # [4, parameters]: l1, l2, and the least and greatest value.
+    limits: Any
+    # Rows of (first, first of its log scale, count, twice the scale's power), for those in the data's units.
+    scaled: Any
+    scales: Any
+    rates: Any
+    adam: bool
+    momentum: float
+    second_momentum: float
+    epsilon: float
+
+
+@kernel
+def _move(memory: Any, moves: Any) -> None:
+    for number in range(len(moves)):
+        move = moves[number]
+        for i in range(0, move.size * LANES, LANES):
+            store(memory, move.target + i, load(memory, move.source + i))
+
+
+@kernel
+def _fetch(table: Any, index: Any, first: int, columns: Any, memory: Any, spare: Any) -> None:
+    """Through `spare`, where the rows lie side by side as floats."""
+    count, width = min(LANES, len(index) - first), table.shape[1]
+    for lane in range(count if len(columns) else 0):
+        row, own = table[index[first + lane]], spare[lane * width :]
+        for i in range(np.uint64(width)):
+            own[i] = row[i]
+    for number in range(len(columns)):
+        to_lanes(spare, columns[number].source, width, count, memory, columns[number].target, columns[number].size)
+
+
+@kernel
+def _tile(tape: Tape, route: Route, rows: Rows, memory: Any, spare: Any, key: int, now: int, turn: int, tile: int) -> None:
+    first, count = tile * LANES, rows.index.shape[1]
+    if len(rows.small):
+        _fetch(rows.small, rows.index[now], first, rows.columns, memory, spare)
+    else:
+        _fetch(rows.real, rows.index[now], first, rows.columns, memory, spare)
+    if len(rows.chains):
+        _fetch(rows.chains, rows.chain_index[now], first, rows.chain_columns, memory, spare)
+    for lane in range(LANES if rows.weight_at >= 0 else 0):
+        memory[rows.weight_at + lane] = rows.weight[now, first + lane] / count if first + lane < count else 0.0
+    run(tape, memory, 0, route.start, key, tile, turn)
+    _move(memory, route.first)
+    for step in range(route.steps):
+        if route.beta >= 0:
+            store(memory, route.beta, load(rows.betas[min(step, len(rows.betas) - 1)], first))
+        run(tape, memory, route.start, route.sweep, key, tile, turn + step)
+        if len(rows.falls):
+            store(rows.falls[step], first, load(memory, route.fall))
+        _move(memory, route.again)
+    run(tape, memory, route.sweep, route.end if tile else len(tape.code), key, tile, turn)
+    for number in range(len(route.results)):
+        result = route.results[number]
+        from_lanes(memory, result.source, result.size, rows.out, first, result.target)
+
+
+@kernel
+def _step(tape: Tape, learning: Learning, memory: Any, rate: float, piece: int) -> None:
+    theta, count, gradient = tape.given, len(learning.scales), memory[piece, learning.totals[1] :]
+    for start in range(piece * _RUN, count, len(memory) * _RUN):
+        size = min(_RUN, count - start)
+        for i in range(0, size, LANES):
+            store(gradient, i, 0.0)
+        for other in range(len(memory)):
+            sums = memory[other]
+            for use in range(len(learning.gathering)):
+                places = learning.gathering[use, start:]
+                for i in range(np.uint64(size)):
+                    gradient[i] -= sums[places[i]]
+        for i in range(0, size, LANES):
+            at = start + i
+            value, scale, l1 = load(theta, at), load(learning.scales, at), load(learning.limits[0], at)
+            ascent = fma(value * -2.0, load(learning.limits[1], at), load(gradient, i))
+            ascent = ascent - if_less(0.0, value, l1, if_less(value, 0.0, 0.0 - l1, 0.0))
+            # A gradient of exactly zero would let the moments decay into denormals, which are slow.
+            value = fma(direction(learning, learning.moments, at, fma(ascent, scale, 1e-30)) * scale, rate, value)
+            low, high = load(learning.limits[2], at), load(learning.limits[3], at)
+            store(theta, at, if_less(value, low, low, if_less(high, value, high, value)))
+
+
+@kernel
+def _phase(
+    tape: Tape, route: Route, rows: Rows, learning: Learning, memory: Any, spare: Any, key: int, first: int, tick: int, piece: int
+) -> None:
+    """A round has three ticks: pack the weights, run the tiles, step the parameters."""
+    now, own = tick // 3, memory[piece]
+    if tick % 3 == 0:
+        for start in range(piece * _RUN, len(learning.packing), len(memory) * _RUN):
+            places, weights = learning.packing[start:], tape.weights[start:]
+            for i in range(np.uint64(min(_RUN, len(places)))):
+                weights[i] = tape.given[places[i]]
+        for i in range(learning.totals[0], learning.totals[1], LANES):
+            store(own, i, 0.0)
+    elif tick % 3 == 1:
+        for tile in range(piece, (rows.index.shape[1] + LANES - 1) // LANES, len(memory)):
+            load_tile(tape, own, tile * LANES, rows.index.shape[1], tile == piece)
+            _tile(tape, route, rows, own, spare[piece], key, now, (first + now) * route.steps, tile)
+    elif len(learning.scales):
+        _step(tape, learning, memory, learning.rates[now], piece)
+
+
+@kernel
+def _between(tape: Tape, rows: Rows, learning: Learning, now: int) -> None:
+    """What only one thread may do: a row can come twice in a batch, and a scale is a parameter too."""
+    for row in range(rows.index.shape[1] if len(rows.chains) else 0):
+        chain, found = rows.chains[rows.chain_index[now, row]], rows.out[row]
+        for i in range(np.uint64(len(found))):
+            chain[i] = found[i]
+        chain[len(found)] = 1.0
+    for part in range(len(learning.scaled)):
+        start, source, count, power = learning.scaled[part]
+        for i in range(count):
+            learning.scales[start + i] = np.exp(np.float32(power / 2) * tape.given[source + i])
+
+
+@threads.entry
+def _rounds(
+    tape: Tape, route: Route, rows: Rows, learning: Learning, memory: Any, spare: Any, key: int, first: int, shared: bool
+) -> None:
+    count = len(memory)
+    for tick in range(3 * len(rows.index)):
+        if shared:
+            for piece in prange(count):
+                _phase(tape, route, rows, learning, memory, spare, key, first, tick, np.int64(piece))
+        else:
+            for piece in range(count):
+                _phase(tape, route, rows, learning, memory, spare, key, first, tick, piece)
+        if tick % 3 == 1:
+            _between(tape, rows, learning, tick // 3)
+
+
+_FLOATS, _WHOLES = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int64)
+NO_MOVES = np.zeros(0, MOVE)
+NO_ROWS = Rows(
+    np.zeros((0, 0), np.uint8), _FLOATS, NO_MOVES, _WHOLES, _FLOATS, -1, _FLOATS, NO_MOVES, _WHOLES, _FLOATS, _FLOATS, _FLOATS
+)
+_NO_PLACES, _NO_NUMBERS = np.zeros((0, 0), np.uint32), np.zeros(0, np.float32)
+NO_LEARNING = Learning(
+    _NO_PLACES, np.zeros(2, np.int64), _NO_PLACES.reshape(0), _FLOATS, _FLOATS, _WHOLES, _NO_NUMBERS, _NO_NUMBERS, False, 0.0, 0.0, 0.0
+)
+
+
+def rounds(tape: Tape, route: Route, rows: Rows, learning: Learning, memory: int, work: int, key: int, first: int) -> None:
+    """Rounds number first, first + 1, ... `memory` and `work` are those of one tile."""
+    tiles = -(-rows.index.shape[1] // LANES)
+    count = min(tiles, threads.pieces(tiles * work / 10))
+    width = max(table.shape[1] for table in (rows.small, rows.real, rows.chains))
+    tile, spare = threads.empty(count, memory + _RUN), threads.empty(count, LANES * (width + 1))
+    with threads.pool(count) as shared:
+        _rounds(tape, route, rows, learning, tile, spare, key, first, shared)

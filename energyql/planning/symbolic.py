@@ -1,0 +1,208 @@
+"""Units and terms as expressions, for a tape to run. `energy/units` is the reference for what they mean."""
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from energyql.language import expr
+from energyql.language.expr import Expr, Shape
+from energyql.language.spec import Layer, Spec, Term
+from energyql.planning.derivative import gradient, spelled_out, substituted
+from energyql.planning.terms import Bias
+
+# Stand-in layers, with names that no layer of a model can have: for what chains carry, and for what a caller supplies.
+STATE, GIVEN = "'state", "'given"
+UNITS = ("binary", "spin", "categorical", "gaussian", "rectified", "drelu")
+ZERO, ONE = expr.const(0), expr.const(1)
+
+Natural = tuple[Expr, ...]
+
+
+def given(name: str, *shape: int) -> Expr:
+    return replace(expr.leaf("given", GIVEN, shape), data=name)
+
+
+def _is(x: Expr, number: float) -> bool:
+    return x.op == "const" and not x.shape and bool(x.data == number)
+
+
+def plus(*parts: Expr) -> Expr:
+    return functools.reduce(functools.partial(expr.apply, "add"), [x for x in parts if not _is(x, 0)] or [ZERO])
+
+
+def minus(a: Expr, b: Expr) -> Expr:
+    return a if _is(b, 0) else expr.apply("sub", a, b)
+
+
+def times(*parts: Expr) -> Expr:
+    return functools.reduce(functools.partial(expr.apply, "mul"), [x for x in parts if not _is(x, 1)] or [ONE])
+
+
+def _over(a: Expr, b: Expr) -> Expr:
+    return a if _is(b, 1) else expr.apply("div", a, b)
+
+
+def special(op: str, shape: Shape, *args: Expr) -> Expr:
+    """An operation that only a tape has."""
+    return expr.node(op, args, shape)
+
+
+def _parameter(layer: Layer, short: str) -> Expr:
+    """In a shape that broadcasts against the features, after the two sides if the unit has them."""
+    if layer.bias == "none" and short in ("bias", "mean"):
+        return expr.const([0, 0]) if layer.kind.two_sided else ZERO
+    lead, own = (2,) * layer.kind.two_sided, layer.feature_shape
+    spread = (own[0], *[1] * (len(layer.shape) - 1), *own[len(layer.shape) :]) if layer.bias == "channel" else own
+    stored = (own[0], *own[len(layer.shape) :]) if layer.bias == "channel" else own
+    return expr.reshape(expr.leaf("param", f"{layer.name}.{short}", lead + stored), lead + spread)
+
+
+def feature_of(layer: Layer, value: Expr) -> Expr:
+    if layer.categorical:
+        distance = expr.apply("abs", minus(expr.reshape(value, [*layer.shape, 1]), expr.const(np.arange(layer.width))))
+        return special("less", distance.shape, distance, expr.const(0.5))
+    if not layer.kind.standardised:
+        return value
+    return times(minus(value, _parameter(layer, "mean")), expr.apply("exp", expr.apply("neg", _parameter(layer, "log_scale"))))
+
+
+def value_of(layer: Layer, feature: Expr) -> Expr:
+    if layer.categorical:
+        return expr.matmul(feature, expr.const(np.arange(layer.width)))
+    if not layer.kind.standardised:
+        return feature
+    return plus(times(feature, expr.apply("exp", _parameter(layer, "log_scale"))), _parameter(layer, "mean"))
+
+
+def floor(layer: Layer) -> Expr:
+    """The least feature of a rectified unit."""
+    return feature_of(layer, ZERO)
+
+
+def own_natural(layer: Layer) -> Natural:
+    if layer.kind.standardised:
+        return ZERO, ONE
+    if not layer.kind.two_sided:
+        return (_parameter(layer, "bias"),)
+    bias, gain = _parameter(layer, "bias"), expr.apply("exp", _parameter(layer, "log_gain"))
+    return tuple(expr.take(x, expr.positions(x)[side]) for side in (0, 1) for x in (bias, gain))
+
+
+def given_natural(layer: Layer, prefix: str) -> Natural:
+    count = 4 if layer.kind.two_sided else 1 if layer.kind.discrete else 2
+    return tuple(given(f"{prefix}/{layer.name}/{number}", *layer.feature_shape) for number in range(count))
+
+
+def tilt(natural: Natural, field: Expr) -> Natural:
+    return tuple(eta if number % 2 else plus(field, eta) for number, eta in enumerate(natural))
+
+
+def log_weight(layer: Layer, natural: Natural, feature: Expr) -> Expr:
+    if len(natural) == 4:
+        above = expr.apply("relu", feature)
+        return plus(log_weight(layer, natural[:2], above), log_weight(layer, natural[2:], minus(feature, above)))
+    return times(feature, natural[0] if len(natural) == 1 else minus(natural[0], times(feature, expr.scale(natural[1], 0.5))))
+
+
+def _half_lines(layer: Layer, natural: Natural) -> list[tuple[Expr, Expr, Expr]]:
+    """For each side on which the density is exp(t y - y^2 / 2) in some y > 0: t, the feature's slope in y, the mass."""
+    sides = []
+    for sign, linear, precision in zip((1, -1), natural[::2], natural[1::2], strict=False):
+        width = _over(ONE, expr.apply("sqrt", precision))
+        linear = minus(linear, times(precision, floor(layer))) if layer.unit == "rectified" else linear
+        t = expr.broadcast(times(linear, expr.scale(width, sign)), layer.shape)
+        sides.append((t, expr.scale(width, sign), plus(special("half", t.shape, t), expr.apply("log", width))))
+    return sides
+
+
+def log_normaliser(layer: Layer, natural: Natural) -> Expr:
+    """But for terms that no field changes, and that so cancel between the phases of a gradient."""
+    linear = expr.broadcast(natural[0], layer.feature_shape)
+    if layer.categorical:
+        return expr.reduce("logsumexp", linear, [-1])
+    if layer.kind.discrete:
+        spin = layer.unit == "spin"
+        return minus(expr.apply("softplus", expr.scale(linear, 1 + spin)), linear if spin else ZERO)
+    if layer.unit == "gaussian":
+        return times(linear, _over(expr.scale(linear, 0.5), natural[1]))
+    masses = [mass for *_, mass in _half_lines(layer, natural)]
+    if layer.unit == "rectified":
+        return plus(masses[0], log_weight(layer, natural, floor(layer)))
+    return plus(masses[1], expr.apply("softplus", minus(*masses)))
+
+
+def mean(layer: Layer, natural: Natural) -> Expr:
+    linear = expr.broadcast(natural[0], layer.feature_shape)
+    if layer.categorical:
+        return expr.apply("exp", minus(linear, expr.reshape(log_normaliser(layer, natural), [*layer.shape, 1])))
+    if layer.kind.discrete:
+        return expr.apply("tanh" if layer.unit == "spin" else "sigmoid", linear)
+    if layer.unit == "gaussian":
+        return _over(linear, natural[1])
+    # The slope of the log normaliser in the field.
+    field = expr.leaf("feature", "'field", layer.feature_shape)
+    slope = gradient(log_normaliser(layer, tilt(natural, field)), "'field", layer.feature_shape)
+    return substituted([slope], {("feature", "'field"): expr.broadcast(ZERO, layer.feature_shape)})[0]
+
+
+def chance(probability: Expr, anchor: Expr) -> Expr:
+    """1 with that probability, else 0. A random number is drawn anew whenever its `anchor` is computed."""
+    return special("less", probability.shape, special("uniform", probability.shape, anchor), probability)
+
+
+def draw(layer: Layer, natural: Natural, anchor: Expr) -> Expr:
+    linear = expr.broadcast(natural[0], layer.feature_shape)
+    if layer.categorical:
+        return special("choose", linear.shape, linear, special("uniform", layer.shape, anchor))
+    if layer.kind.discrete:
+        spin = layer.unit == "spin"
+        high = chance(expr.apply("sigmoid", expr.scale(linear, 1 + spin)), anchor)
+        return minus(expr.scale(high, 2), ONE) if spin else high
+    if layer.unit == "gaussian":
+        return plus(_over(linear, natural[1]), _over(special("normal", layer.shape, anchor), expr.apply("sqrt", natural[1])))
+    (t, width, mass), *below = _half_lines(layer, natural)
+    for other_t, other_width, other_mass in below:
+        other = chance(expr.apply("sigmoid", minus(other_mass, mass)), anchor)
+        t, width = choice(other, other_t, t), choice(other, other_width, width)
+    drawn = times(special("half_normal", layer.shape, t, anchor), width)
+    return drawn if below else plus(drawn, floor(layer))
+
+
+def choice(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """For a condition of 0 or 1. Whichever is chosen comes out exactly."""
+    return plus(times(condition, then), times(minus(ONE, condition), otherwise))
+
+
+class Terms:
+    """The sum of some terms, as a function of the features of the named layers."""
+
+    def __init__(self, spec: Spec, terms: Iterable[Term], names: Collection[str]) -> None:
+        self.spec, layers = spec, [spec.layers[name] for name in names]
+        values = {("value", layer.name): value_of(layer, layer.feature) for layer in layers if layer.kind.standardised}
+        self.summands = substituted([self._summand(term) for term in terms], values)
+
+    def _summand(self, term: Term) -> Expr:
+        if isinstance(term, Bias):
+            return expr.apply("neg", times(term.field, self.spec.layers[term.layer].feature))
+        return spelled_out(term)
+
+    def _at(self, x: Expr, features: Mapping[str, Expr]) -> Expr:
+        return substituted([x], {("feature", name): feature for name, feature in features.items()})[0]
+
+    def energy(self, features: Mapping[str, Expr], summed: Collection[str] = ()) -> Expr:
+        """Less what the fields on the summed layers take up."""
+        zeros = {name: expr.broadcast(ZERO, self.spec.layers[name].feature_shape) for name in summed}
+        return self._at(plus(*(expr.reduce("sum", summand) for summand in self.summands)), {**features, **zeros})
+
+    def field(self, layer: Layer, features: Mapping[str, Expr]) -> Expr:
+        """On a layer in which the terms are affine."""
+        own = [expr.reduce("sum", summand) for summand in self.summands if layer.name in summand.layers]
+        return self._at(gradient(expr.apply("neg", plus(*own)), layer.name, layer.feature_shape), features) if own else ZERO
+
+
+def flat(parts: Iterable[Expr]) -> Expr:
+    joined = [expr.reshape(part, [math.prod(part.shape)]) for part in parts]
+    return joined[0] if len(joined) == 1 else expr.concat(joined, 0)

@@ -1,0 +1,178 @@
+"""Block Gibbs on a tape, for any units that it can draw under any terms that are affine in each layer."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from energyql import ops
+from energyql.energy.state import State, align
+from energyql.energy.target import Target
+from energyql.energy.terms import scaled
+from energyql.language import expr
+from energyql.language.expr import Expr, ShapeError
+from energyql.language.spec import Layer
+from energyql.ops.assembler import LANES
+from energyql.ops.program import Program, assemble
+from energyql.planning import symbolic
+from energyql.planning.derivative import in_order
+from energyql.planning.layout import Layout
+from energyql.planning.symbolic import GIVEN, STATE, given, minus, plus, times
+from energyql.sampling.taped import loaded
+from energyql.sampling.tuned import TunedGibbs
+
+# For fewer rows, packing the weights takes longer than torch's product.
+_FEWEST_ROWS = 200
+
+
+def can_tile(layout: Layout) -> bool:
+    layers = [layout.spec.layers[name] for name in layout.free]
+    simple = all(layer.unit in symbolic.UNITS and not layout.curved((layer.name,)) for layer in layers)
+    return simple and bool(layers) and all(block.kernel == "gibbs" for block in layout.blocks)
+
+
+def invariants(roots: Sequence[Expr]) -> list[Expr]:
+    """What a sweep reads that no sweep changes, to be computed before the first."""
+    changing = in_order(roots, lambda x: STATE in x.layers)
+    return [arg for x in changing for arg in x.args if arg.args and arg.layers and STATE not in arg.layers]
+
+
+def moves(program: Program, sources: Sequence[Expr], targets: Sequence[Expr] | None = None) -> Any:
+    """To those leaves, or else to the columns of a table, one after another."""
+    from energyql.ops.rounds import MOVE
+
+    sizes = [x.size for x in sources]
+    places = np.cumsum([0, *sizes[:-1]]) if targets is None else [program.places[x] for x in targets]
+    return np.array([(program.places[x], at, x.size) for x, at in zip(sources, places, strict=False)], MOVE)
+
+
+class _Sweeps(NamedTuple):
+    program: Program
+    route: Any
+
+
+def _assembled(layout: Layout, layers: list[Layer], masked: frozenset[str], annealed: bool) -> _Sweeps | None:
+    """`annealed` adds a reference, a beta for each sweep, and the fall in `Target.gap` that each sweep brings."""
+    from energyql.ops.rounds import Route
+
+    names, beta = [layer.name for layer in layers], expr.leaf("feature", STATE, ())
+    terms, old = symbolic.Terms(layout.spec, layout.curved(tuple(names)), names), [expr.leaf("feature", STATE, n.feature_shape) for n in layers]
+    features, falls = dict(zip(names, old, strict=True)), []
+    for layer, before in zip(layers, old, strict=True):
+        natural = symbolic.tilt(symbolic.given_natural(layer, "natural"), times(given("coldness"), terms.field(layer, features)))
+        if annealed:
+            reference = symbolic.given_natural(layer, "reference")
+            excess = tuple(map(minus, natural, reference))
+            natural = tuple(plus(times(eta, beta), base) for eta, base in zip(excess, reference, strict=True))
+        drawn = symbolic.draw(layer, natural, before)
+        if layer.name in masked:
+            drawn = symbolic.choice(given(f"free/{layer.name}", *layer.feature_shape), drawn, before)
+        features[layer.name] = drawn
+        if annealed:
+            falls.append(expr.reduce("sum", minus(*(symbolic.log_weight(layer, excess, x) for x in (drawn, before)))))
+    new, fall = list(features.values()), [plus(*falls)] * annealed
+    first = [symbolic.feature_of(layer, given(f"value/{layer.name}", *layer.shape)) for layer in layers]
+    last = [symbolic.value_of(layer, x) for layer, x in zip(layers, old, strict=True)]
+    program = assemble([first + invariants(new + fall), new + fall, last], [*old, beta], {STATE, GIVEN})
+    if program is None:
+        return None
+    carried = moves(program, first, old), moves(program, new, old), moves(program, last)
+    start, sweep, end = program.ends
+    places = (program.places[beta], program.places[fall[0]]) if annealed else (-1, -1)
+    return _Sweeps(program, Route(start, sweep, end, 0, *carried, *places))
+
+
+class TiledGibbs(TunedGibbs):
+    def __init__(self, layout: Layout) -> None:
+        names = tuple(name for block in layout.blocks for name in block.layers)
+        super().__init__(names, layout.curved(names))
+        self.layout, self.kinds = layout, [layout.spec.layers[name] for name in names]
+        self._programs: dict[tuple[frozenset[str], bool], _Sweeps | None] = {}
+
+    def sweeps(self, masks: Mapping[str, Tensor], annealed: bool) -> _Sweeps | None:
+        key = frozenset(masks), annealed
+        if key not in self._programs:
+            self._programs[key] = None
+            with contextlib.suppress(ShapeError):
+                self._programs[key] = _assembled(self.layout, self.kinds, *key)
+        return self._programs[key]
+
+    def advance(
+        self, target: Target, state: State, generator: torch.Generator, betas: Tensor, falls: Any, steps: int
+    ) -> State:
+        from energyql.ops import rounds
+
+        annealed = bool(len(falls)) or target.reference is not None or betas.numel() > 1 or float(betas) != 1
+        found, values = self.sweeps(target.masks, annealed), {"coldness": torch.tensor([target.coldness])}
+        assert found
+        for name in self.layers:
+            natural = [scaled(eta, target.coldness) for eta in target.natural(state, name, skip=self.inner)]
+            values |= {f"natural/{name}/{number}": eta for number, eta in enumerate(natural)}
+            if annealed:
+                reference = target.reference[name] if target.reference else [torch.zeros_like(eta[:1]) for eta in natural]
+                values |= {f"reference/{name}/{number}": eta for number, eta in enumerate(reference)}
+            if name in target.masks:
+                values[f"free/{name}"] = align(target.masks[name], natural[0]).expand(-1, *natural[0].shape[1:])
+            values[f"value/{name}"] = state[name].float()
+        padded, sizes = -(-state.rows // LANES) * LANES, [layer.size for layer in self.kinds]
+        rows = rounds.NO_ROWS._replace(
+            index=np.zeros((1, state.rows), np.int64),
+            out=np.empty((state.rows, sum(sizes)), np.float32),
+            betas=betas.numpy().take(np.arange(padded).clip(max=betas.shape[1] - 1), 1),
+            falls=np.empty((len(falls), padded), np.float32),
+        )
+        program, work = found.program, found.program.work[0] + steps * found.program.work[1]
+        tape, route = loaded(program, state, values), found.route._replace(steps=steps)
+        rounds.rounds(tape, route, rows, rounds.NO_LEARNING, program.memory, work, ops.new_key(generator), 0)
+        falls += rows.falls[:, : falls.shape[1]]
+        drawn = {}
+        for layer, part in zip(self.kinds, torch.from_numpy(rows.out).split(sizes, 1), strict=True):
+            old = state[layer.name]
+            new = (part.clamp(min=0) if layer.unit == "rectified" else part).to(old.dtype).reshape(old.shape)
+            drawn[layer.name] = torch.where(target.masks[layer.name], new, old) if layer.name in target.masks else new
+        return state.replace(drawn)
+
+
+def tiled_kernel(target: Target) -> TiledGibbs | None:
+    """One compiled kernel for the whole sweep. A single block is one draw, which torch makes as quickly."""
+    layout = target.layout
+    if "tiled" not in layout.derived:
+        layout.derived["tiled"] = TiledGibbs(layout) if can_tile(layout) and len(layout.blocks) > 1 else None
+    kernel: TiledGibbs | None = layout.derived["tiled"]
+    return kernel if kernel and kernel.sweeps(target.masks, True) else None
+
+
+def _means_program(layout: Layout, names: tuple[str, ...]) -> tuple[Program, Any] | None:
+    from energyql.ops.rounds import NO_MOVES, Route
+
+    others = [layer for layer in layout.spec.layers.values() if layer.name not in layout.free]
+    terms, features = symbolic.Terms(layout.spec, layout.terms, layout.spec.layers), {n.name: given(n.name, *n.feature_shape) for n in others}
+    layers = [layout.spec.layers[name] for name in names]
+    means = [symbolic.mean(n, symbolic.tilt(symbolic.own_natural(n), terms.field(n, features))) for n in layers]
+    program = assemble([means], [], {GIVEN})
+    return program and (program, Route(0, 0, program.ends[0], 0, NO_MOVES, NO_MOVES, moves(program, means), -1, -1))
+
+
+def tiled_means(target: Target, state: State, names: tuple[str, ...]) -> dict[str, Tensor] | None:
+    """The mean features of those layers, if the target is one block with no held cells, and a tape is worth it."""
+    layout, key = target.layout, ("means", names)
+    worthwhile = state.rows >= _FEWEST_ROWS and not torch.is_grad_enabled() and ops.tuned(state.like.device, state.like.dtype)
+    if not (worthwhile and names and {*names} <= {*layout.summed} == {*layout.free} and not target.masks):
+        return None
+    if key not in layout.derived:
+        layout.derived[key] = None
+        with contextlib.suppress(ShapeError):
+            layout.derived[key] = _means_program(layout, names) if can_tile(layout) else None
+    if layout.derived[key] is None:
+        return None
+    from energyql.ops import rounds
+
+    (program, route), shapes = layout.derived[key], [layout.spec.layers[name].feature for name in names]
+    out = torch.empty(state.rows, sum(x.size for x in shapes), dtype=torch.float32)
+    rows = rounds.NO_ROWS._replace(index=np.zeros((1, state.rows), np.int64), out=out.numpy())
+    tape = loaded(program, state, {x.data: state.feature(x.data) for x, _ in program.inputs if x.op == "given"})
+    rounds.rounds(tape, route, rows, rounds.NO_LEARNING, program.memory, program.work[0], 0, 0)
+    return {x.data: part.reshape(-1, *x.shape) for x, part in zip(shapes, out.split([x.size for x in shapes], 1), strict=True)}

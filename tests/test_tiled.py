@@ -1,0 +1,91 @@
+"""Sweeps and updates on the tape, against quadrature and against the torch reference."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import array, assert_mean, model, randomise
+from scipy import stats
+
+from energyql.energy.target import conditioned
+from energyql.sampling.sweep import Sweep, draw_factorised
+from energyql.sampling.tiled import TiledGibbs
+from energyql.training.tiled import Tiled
+
+
+@pytest.mark.parametrize("mean", [-40, -3, 0, 0.29, 0.31, 4, 60])
+def test_a_truncated_draw_in_any_tail(mean):
+    compiled = model("visible x: rectified[3];hidden h: binary;couple x -- h with init=0")
+    compiled.set_params({"x.mean": [mean] * 3})
+    truth, x = stats.truncnorm(-mean, np.inf, loc=mean), compiled.sample(8000, steps=1)["x"].flatten()
+    assert_mean(x, truth.mean(), truth.std())
+    assert stats.kstest(array(x), truth.cdf).pvalue > 1e-5
+
+
+MODELS = [
+    "visible v: gaussian[19];hidden h: binary[18];couple v -- h with l1=0.1, l2=0.2;penalty sum(h^2) * sum(v) / 9 with on=both",
+    "visible v: categorical(3)[2];visible s: spin[2] with bias=none;hidden h: drelu[3];couple v, s -- h;penalty sum(sum(abs(v_h), axis=0)^2)",
+    "visible v: binary[5];hidden r: rectified[2];hidden g: gaussian[2];couple v -- r;param A[5];energy sum(v * A) * sum(g)",
+    "input x: gaussian[3];visible y: rectified[9];hidden h: spin[8];param A[3, 4];param B[9, 4];param C[8, 4];energy -sum((x @ A) * (y @ B) * (h @ C))",
+    "visible v: gaussian[2, 7, 6] with bias=channel;hidden h: binary[17, 3, 2] with bias=channel;couple v -- h: conv(3, stride=2)",
+    "const G = [[0, 1], [2, 0], [2, 0]];visible v: gaussian[3];visible w: drelu[3];hidden h: binary[3];couple v -- h: edges(G);param W[3, 3];couple w -- h with weight=transpose(W);couple v -- h as U with weight=W;param v.log_scale with learn=false",
+]
+
+
+def data_for(compiled, rows):
+    with torch.no_grad():
+        state = compiled._base().with_rows({name: torch.randn(rows, *compiled.spec.layers[name].shape, generator=compiled._random) for name in compiled.spec.named("input")}, rows)
+        state = draw_factorised(*conditioned(state, {}), compiled._random)
+    return {name: state[name] for name in compiled.spec.observed}
+
+
+@pytest.mark.parametrize("text", MODELS)
+@pytest.mark.parametrize("method", ["cd", "pcd"])
+def test_updates_follow_the_reference(text, method, monkeypatch):
+    """On many rows, so that the noise of the draws is small beside the steps."""
+    steps, calls, advance = [], [], Tiled.advance
+    monkeypatch.setattr(Tiled, "advance", lambda *args: calls.append(1) or advance(*args))
+    for backend in ("tuned", "torch"):
+        monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
+        randomise(compiled := model(text), 0.1)
+        data = data_for(compiled, 5003)
+        randomise(compiled, 0.15, seed=1)
+        before = {name: array(value).copy() for name, value in compiled.params.items()}
+        monkeypatch.setenv("ENERGYQL_BACKEND", backend)
+        compiled.fit(data, method=method, steps=4, epochs=6, batch_size=5003, lr=0.002, optimizer="sgd")
+        steps.append(np.concatenate([(array(value) - before[name]).flatten() for name, value in compiled.params.items()]))
+    assert calls and np.linalg.norm(steps[0] - steps[1]) < 0.1 * np.linalg.norm(steps[1])
+
+
+@pytest.mark.parametrize("text", MODELS)
+def test_the_tracked_gap_is_the_true_one(text):
+    randomise(compiled := model(text), 0.2)
+    data, generator = data_for(compiled, 21), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        name = compiled.spec.named("visible")[0]
+        masks = {name: torch.rand(data[name].shape, generator=generator) < 0.5}
+        target, state = conditioned(compiled._base().with_rows(data, 21), masks, 1.5)
+        target = type(target)(target.layout, masks, 1.5, 1.0, {n: state.unit(n).start() for n in target.layout.free})
+        sweep, falls = Sweep(target, state, generator), np.zeros((3, 21))
+        assert isinstance(sweep.compiled, TiledGibbs)
+        after = sweep.compiled.advance(target, state, generator, torch.rand(3, 21, generator=generator), falls, 3)
+    assert np.allclose(array(target.gap(state) - target.gap(after)), falls.sum(0), atol=2e-3)
+    assert torch.equal(after[name][~masks[name]], state[name][~masks[name]])
+
+
+def test_the_result_does_not_depend_on_how_updates_fall_into_calls():
+    found = []
+    for callbacks in ([], [lambda *_: None]):
+        compiled = model(MODELS[3])
+        compiled.fit(data_for(compiled, 50), method="pcd", steps=2, epochs=9, batch_size=20, callbacks=callbacks)
+        found.append(compiled.params["B"])
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("text", MODELS)
+def test_means_are_those_of_the_reference(text, monkeypatch):
+    randomise(compiled := model(text), 0.2)
+    data = data_for(compiled, 3001)
+    tuned = compiled.infer(data)
+    assert any(key[0] == "means" and found for key, found in compiled._energy.structure.layout(tuned).derived.items())
+    monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
+    assert all(torch.allclose(tuned[name], mean, atol=2e-4) for name, mean in compiled.infer(data).items())
