@@ -58,7 +58,7 @@ def mean(layer, field):
 
 
 class Layered:
-    """Dense weights between layers and within them. Directed ones are treated as undirected, at the same cost."""
+    """Dense weights between layers and within them."""
 
     def __init__(self, model):
         spec = model.spec
@@ -118,6 +118,56 @@ class Layered:
             weight.addmm_(both[a].T, both[b] * sign)
         for name, bias in self.biases.items():
             bias.addmv_(both[name].T, sign[:, 0])
+
+
+class Classifier(Layered):
+    """The generative update, and the exact gradient of log p(y | v)."""
+
+    def _by_class(self, batch):
+        fields = torch.addmm(self.biases["h"], batch["v"], self.weights["v", "h"])[:, None] + self.weights["y", "h"]
+        return fields, (F.softplus(fields).sum(2) + self.biases["y"]).softmax(1)
+
+    def infer(self, batch, rounds=0):
+        if "y" in batch:
+            return super().infer(batch)
+        fields, chances = self._by_class(batch)
+        return chances, chances[:, None] @ fields.sigmoid_()
+
+    def update(self, batch, state):
+        fields, chances = self._by_class(batch)
+        surprise = RATE * (batch["y"] - chances)
+        pulls = fields.sigmoid_().mul_(surprise[..., None])
+        self.weights["v", "h"].addmm_(batch["v"].T, by_row := pulls.sum(1))
+        self.weights["y", "h"] += pulls.sum(0)
+        self.biases["h"] += by_row.sum(0)
+        self.biases["y"] += surprise.sum(0)
+        super().update(batch, state)
+
+
+class Belief(Layered):
+    """Up-down training, with persistent chains in the top pair."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.down, self.top = self.weights["h1", "v"], self.weights["h1", "h2"]
+        self.up, self.up_bias = self.down.T.clone(), self.biases["h1"].clone()
+
+    def update(self, batch, state):
+        v, bias = batch["v"], self.biases
+        h1 = draw(torch.addmm(self.up_bias, v, self.up))
+        error = RATE * (v - torch.addmm(bias["v"], h1, self.down).sigmoid_())
+        self.sweep(state)
+        dream = draw(torch.addmm(bias["v"], state["h1"], self.down))
+        missed = RATE * (state["h1"] - torch.addmm(self.up_bias, dream, self.up).sigmoid_())
+        both = torch.cat([h1, state["h1"]])
+        h2, sign = torch.addmm(bias["h2"], both, self.top).sigmoid_(), torch.full_like(both[:, :1], RATE)
+        sign[len(v) :] *= -1
+        self.top.addmm_((both * sign).T, h2)
+        self.down.addmm_(h1.T, error)
+        self.up.addmm_(dream.T, missed)
+        for name, change in {"v": error, "h1": both * sign, "h2": h2 * sign}.items():
+            bias[name] += change.sum(0)
+        self.up_bias += missed.sum(0)
 
 
 class ByFreeEnergy:
@@ -305,6 +355,8 @@ class Denoiser(Neural):
 
 
 FAMILIES = {
+    "classification_rbm": Classifier,
+    "dbn": Belief,
     "gated": Gated,
     "mcrbm": Covariance,
     "denoising": Denoiser,

@@ -2,8 +2,8 @@
 
 python benchmarks/zoo.py [--device cuda] [--sizes small usual large] [--calls fit sample ...] [MODEL...]
 
-With no model named, the libraries' rows follow, from speed.py and neural.py. Each row has our time, the peer's time over
-it, and the memory that our call added at its peak. The summary gives each model's worst ratio in each call.
+Each row has our time, the peer's time over it, and the memory that our call added at its peak. The summary has the
+worse ratio of the untrained and the trained model. With no options, the rows of speed.py and neural.py follow.
 """
 
 import argparse
@@ -37,7 +37,8 @@ SMALL = {
     "top_filters": 4,
 }
 SMALL |= {"words": 40, "topics": 20, "items": 40, "sites": 8, "measurements": 20, "factors": 10, "width": 8}
-TURN = 0.03
+# Seconds in a timed run. A fit is seldom shorter than its figure, and has its set-up to share out.
+TURN, FIT_TURN = 0.03, 0.4
 
 
 def status(key):
@@ -52,11 +53,11 @@ def seconds(run, device):
     return time.perf_counter() - began
 
 
-def per_item(make, device, most=2000):
+def per_item(make, device, turn=TURN, most=5000):
     """The best time for one item, and the MB that a run adds. `make(count)` gives a run of that many items."""
     count, took = 1, min(seconds(make(1), device) for _ in range(2))
-    while took < TURN and count < most:
-        count = min(most, max(2 * count, int(count * TURN / took)))
+    while took < 0.7 * turn and count < most:
+        count = min(most, max(2 * count, int(count * turn / took)))
         took = seconds(make(count), device)
     run = make(count)
     with contextlib.suppress(OSError):
@@ -89,6 +90,8 @@ def synthetic(model, rows):
         else:
             ours[name] = {"length": 100 + 0 * logits, "sigma": 1 + 0 * logits}.get(name, logits / 3)
             ours[name] = 255 / (1 + np.exp(2 - logits)) if layer.bounds else ours[name]
+            if layer.presence:
+                ours[name][rng.random(logits.shape) > 0.05] = np.nan
     ours = {
         name: torch.as_tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else None)
         for name, x in ours.items()
@@ -101,7 +104,13 @@ def synthetic(model, rows):
 
 def flat(model, name, x):
     layer = model.spec.layers[name]
-    return (torch.nn.functional.one_hot(x, layer.width) if layer.categorical else x).flatten(1).float().to(model.device)
+    return (
+        (torch.nn.functional.one_hot(x, layer.width) if layer.categorical else x)
+        .flatten(1)
+        .float()
+        .nan_to_num()
+        .to(model.device)
+    )
 
 
 class Trial:
@@ -138,15 +147,13 @@ class Trial:
         model, (peer, state) = eq.compile(self.name, **self.options), self.peer()
 
         def ours(count):
-            data = {key: x[torch.arange(count * self.rows) % len(x)] for key, x in self.data.items()}
-            return lambda: model.fit(data, **self.settings(epochs=1))
+            return lambda: model.fit(self.data, **self.settings(epochs=count))
 
         def theirs():
             rows = torch.randint(10 * self.rows, (self.rows,), device=self.device)
             peer.update({key: x[rows] for key, x in self.flat.items()}, state)
 
-        # A call of fit is seldom shorter than this, and has set-up to share out.
-        return (lambda count: ours(20 * count), 20), repeated(theirs)
+        return (ours, 10), repeated(theirs)
 
     def sample(self):
         (peer, state), model = self.peer(), self.model
@@ -206,7 +213,7 @@ def measured(trial, call):
     ours, items = found[0] if isinstance(found[0], tuple) else (found[0], 1)
     if call == "log_likelihood":
         return seconds(ours(1), trial.device), 0, None
-    took, added = per_item(ours, trial.device)
+    took, added = per_item(ours, trial.device, FIT_TURN if call == "fit" else TURN)
     return took / items, added, found[1] and per_item(found[1], trial.device)[0]
 
 
@@ -224,7 +231,7 @@ def main():
     for name in options.models or bundled_models():
         for size in options.sizes:
             trial = Trial(name, size, options.device)
-            for stage in ["untrained", "trained"][: 1 + bool(trial.learns)]:
+            for stage in ["untrained", "trained"][: 1 + bool(trial.learns and options.calls != ["fit"])]:
                 trial.train() if stage == "trained" else None
                 for call in options.calls:
                     if call in ("compile", "fit") and stage == "trained":
@@ -238,10 +245,8 @@ def main():
                     if found:
                         ratio = found[2] and found[2] / found[0]
                         ratios.setdefault(name, {}).setdefault(call, {}).setdefault(size, []).append(ratio)
-                        print(
-                            f"{name:20}{size:6}{stage:10}{call:15}{1e6 * found[0]:12,.1f} us{f'{ratio:7.2f}x' if ratio else '':8}{found[1]:7.0f} MB",
-                            flush=True,
-                        )
+                        figures = f"{1e6 * found[0]:12,.1f} us{f'{ratio:7.2f}x' if ratio else '':8}{found[1]:7.0f} MB"
+                        print(f"{name:20}{size:6}{stage:10}{call:15}{figures}", flush=True)
     calls = [call for call in options.calls if call not in ("compile", "log_likelihood")]
     print(f"\n| model | {' | '.join(calls)} |\n{'| --- ' * (1 + len(calls))}|")
     for name, found in ratios.items():
@@ -252,9 +257,7 @@ def main():
             for call in calls
         )
         print(f"| `{name}` | {' | '.join(cells)} |")
-    for script in (
-        [] if options.models or options.device != "cpu" or options.calls != CALLS else ["speed.py", "neural.py"]
-    ):
+    for script in [] if sys.argv[1:] else ["speed.py", "neural.py"]:
         subprocess.run([sys.executable, Path(__file__).with_name(script)], check=True)
 
 

@@ -102,6 +102,7 @@ def test_an_update_never_waits_for_the_device(name, monkeypatch):
     task.settled, task.update = {key: store[f"rows/{key}/seen"] for key in task.settled}, 41
     task.smoothing = {name: value.to("meta") for name, value in task.smoothing.items()}
     task.levels = task.levels.to("meta") if torch.is_tensor(task.levels) else task.levels
+    objective.optimiser.limits = {n: (side, x.to("meta")) for n, (side, x) in objective.optimiser.limits.items()}
     objective.update(knobs, torch.arange(24, device="meta"), 0.01, 0.01)
     assert all(value.is_meta for key, value in task.store.items() if "aux/" not in key)
 

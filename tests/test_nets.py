@@ -10,7 +10,8 @@ from torch import nn
 
 import energyql as eq
 from energyql.energy.target import conditioned
-from energyql.sampling.landscape import AT_REST, Landscape
+from energyql.ops.gait import AT_REST
+from energyql.sampling.landscape import Landscape
 from energyql.sampling.sweep import draw_factorised
 from energyql.sampling.taped import Taped, program
 

@@ -76,7 +76,7 @@ def test_ctrl_c_in_any_stage_saves_a_whole_state(name, tmp_path, monkeypatch):
     unbroken, advance, seen = train(name, tmp_path / "unbroken.safetensors"), loop.Loop._batches, set()
 
     def interrupt(self, first, count):
-        if (stage := tuple(self.task.params)) not in seen and first:
+        if (stage := frozenset(self.task.params)) not in seen and first:
             seen.add(stage)
             signal.raise_signal(signal.SIGINT)
         return advance(self, first, count)

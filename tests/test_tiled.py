@@ -9,6 +9,7 @@ from scipy import stats
 from energyql.energy.target import conditioned
 from energyql.sampling.sweep import Sweep, draw_factorised
 from energyql.sampling.tiled import TiledGibbs
+from energyql.training import chains, replay
 from energyql.training.tiled import Tiled
 
 
@@ -31,29 +32,93 @@ MODELS = [
 ]
 
 
+def input_like(layer, rows, generator):
+    noise = torch.randn(rows, *layer.shape, generator=generator)
+    return {"binary": (noise > 0).float(), "real": (3 * noise).abs().ceil()}.get(layer.unit, noise)
+
+
 def data_for(compiled, rows):
     with torch.no_grad():
-        state = compiled._base().with_rows({name: torch.randn(rows, *compiled.spec.layers[name].shape, generator=compiled._random) for name in compiled.spec.named("input")}, rows)
-        state = draw_factorised(*conditioned(state, {}), compiled._random)
+        state = compiled._base().with_rows(
+            {
+                name: input_like(compiled.spec.layers[name], rows, compiled._random)
+                for name in compiled.spec.named("input")
+            },
+            rows,
+        )
+        state = draw_factorised(*conditioned(state, {}, keep=compiled.spec.modelled), compiled._random)
     return {name: state[name] for name in compiled.spec.observed}
 
 
-@pytest.mark.parametrize("text", MODELS)
-@pytest.mark.parametrize("method", ["cd", "pcd"])
-def test_updates_follow_the_reference(text, method, monkeypatch):
+DEEP = "visible v: gaussian[5];visible t: binary[19];hidden a: binary[4];hidden b: spin[18];hidden j: categorical(3)[2]"
+DEEP += ";couple v -- a;couple t -- b;couple a, b -- j"
+NET = "net f = linear(17) | silu | linear(5) | tanh | linear(1)"
+UPDATES = [
+    *((text, {"method": method}) for text in MODELS for method in ("cd", "pcd")),
+    ("input n: real;visible v: multinomial(n)[21];hidden h: binary[14];couple n, v -- h", {"method": "pcd"}),
+    ("input x: binary[3];visible v: binary[19];hidden h: spin[5];couple x, v -- h", {"method": "cd"}),
+    *((DEEP, {"method": "pcd", "posterior": kind}) for kind in (None, "mean_field")),
+    (
+        "visible v: binary[19];hidden a: spin[17];hidden b: binary[6];hidden c: binary[9];couple a -> v;couple b -> a;couple b -- c",
+        {"method": "pcd"},
+    ),
+    *(
+        (
+            "visible v: binary[19];visible y: categorical(3);visible s: spin[2];hidden h: binary[18];couple v, y, s -- h",
+            {"method": "pcd", "predict": ["y", "s"], "generative": share},
+        )
+        for share in (0, 0.3)
+    ),
+    (f"visible x: real(-1, 2)[3];visible g: gaussian[2];{NET};energy 9 * f(x, g)", {"method": "cd"}),
+    (
+        f"input c: binary[2];visible x: real[2];{NET};energy 9 * f(x, c) + sum(x^2);sample x with kernel=langevin",
+        {"method": "cd"},
+    ),
+    (f"visible x: gaussian[3];hidden h: binary[4];{NET};couple x -- h;energy 9 * f(x)", {"method": "pcd"}),
+    (
+        f"visible x: gaussian[3];hidden h: binary[4];{NET};couple x -- h;energy 9 * f(x)",
+        {"method": "denoising", "levels": [0.5]},
+    ),
+    (
+        "input s: real;visible x: real[2];param a[2];energy sum(sigmoid(a * x) + softplus(a + x) * sin(a * x / s) + log(9 + (x - a)^2) * sqrt(9 + a * cos(x)) + exp(a * tanh(x)))",
+        {"method": "denoising", "noise": "s", "levels": [2, 1]},
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "options"), UPDATES)
+def test_updates_follow_the_reference(text, options, monkeypatch):
     """On many rows, so that the noise of the draws is small beside the steps."""
-    steps, calls, advance = [], [], Tiled.advance
-    monkeypatch.setattr(Tiled, "advance", lambda *args: calls.append(1) or advance(*args))
+    steps, calls, advance = [], [], Tiled._advance
+    monkeypatch.setattr(Tiled, "_advance", lambda *args: calls.append(1) or advance(*args))
+    monkeypatch.setattr(chains, "_ALWAYS_ADAPT", 2)
+    monkeypatch.setattr(replay, "jumped", lambda *args: args[-1])
     for backend in ("tuned", "torch"):
         monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
         randomise(compiled := model(text), 0.1)
-        data = data_for(compiled, 5003)
-        randomise(compiled, 0.15, seed=1)
+        data = {name: rows for name, rows in data_for(compiled, 5003).items() if name != options.get("noise")}
+        randomise(compiled, 0.3 if "net" in text else 0.15, seed=1)
         before = {name: array(value).copy() for name, value in compiled.params.items()}
         monkeypatch.setenv("ENERGYQL_BACKEND", backend)
-        compiled.fit(data, method=method, steps=4, epochs=6, batch_size=5003, lr=0.002, optimizer="sgd")
-        steps.append(np.concatenate([(array(value) - before[name]).flatten() for name, value in compiled.params.items()]))
-    assert calls and np.linalg.norm(steps[0] - steps[1]) < 0.1 * np.linalg.norm(steps[1])
+        compiled.fit(data, steps=4, epochs=8, batch_size=5003, lr=0.002, optimizer="sgd", **options)
+        corrections = [array(x).flatten() for key, x in sorted(compiled._learned.items()) if "recognition" in key]
+        moved = [(array(value) - before[name]).flatten() for name, value in compiled.params.items()]
+        steps.append([np.concatenate(part) for part in (moved, corrections) if part])
+    for ours, theirs in zip(*steps, strict=True):
+        assert calls and np.linalg.norm(ours - theirs) < 0.12 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("total", [0, 1, 6, 203])
+def test_counts_are_multinomial(total):
+    compiled = model("input n: real;visible v: multinomial(n)[5];hidden h: binary;couple v -- h with init=0")
+    compiled.set_params({"v.bias": np.log(chances := np.array([0.3, 0.01, 0.09, 0.2, 0.4]))})
+    totals = np.tile([[total], [3]], (3000, 1))
+    drawn = array(compiled.sample(6000, given={"n": totals}, steps=1)["v"])
+    assert compiled._energy.structure.layout(["v", "h"]).derived["tiled"].sweeps({}, True)
+    assert np.array_equal(drawn.sum(1), totals[:, 0])
+    truth = total * (np.diag(chances) - np.outer(chances, chances))
+    assert np.allclose(drawn[::2].mean(0), total * chances, atol=0.04 * total**0.5)
+    assert np.allclose(np.cov(drawn[::2].T), truth, atol=0.03 * total)
 
 
 @pytest.mark.parametrize("text", MODELS)

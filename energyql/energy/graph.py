@@ -12,7 +12,7 @@ from energyql.energy.state import State
 from energyql.energy.terms import BiasTerm, FormulaTerm, Term
 from energyql.energy.units import UNITS, Unit
 from energyql.language import spec
-from energyql.language.expr import Array, Expr
+from energyql.language.expr import REARRANGING, Array, Expr, parameter_in
 from energyql.planning.layout import Structure
 from energyql.planning.proper import inhibitory
 from energyql.planning.terms import Bias, Normaliser
@@ -28,9 +28,7 @@ def _build(term: spec.Term) -> Term:
 
 def stored_in(weight: Expr) -> str | None:
     """The parameter whose entries, at most rearranged or symmetrised, are the weight's."""
-    while weight.op in ("reshape", "permute", "take", "broadcast", "symmetric"):
-        weight = weight.args[0]
-    return weight.data if weight.op == "param" else None
+    return parameter_in(weight, (*REARRANGING, "symmetric"))
 
 
 class Energy:

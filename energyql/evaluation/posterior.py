@@ -96,7 +96,11 @@ def posterior_means(
     for rows, part, missing in exact.by_pattern(state, masks):
         target, full = conditioned(part, missing, keep=wanted)
         plan = exact.affordable(target, total_rows, exact.AFFORDABLE + (4 if method == "exact" else -2))
-        means = tiled_means(target, full, tuple(n for n in wanted if n not in part or n in missing)) if method != "sampled" else None
+        means = (
+            tiled_means(target, full, tuple(n for n in wanted if n not in part or n in missing))
+            if method != "sampled"
+            else None
+        )
         if means is None and plan and method in (None, "exact"):
             # Strongly correlated Gaussians need the precision.
             means = exact.summed_out(target, exact.in_double(full) if plan.gaussian else full, plan, wanted)[1]

@@ -10,26 +10,17 @@ from energyql.energy.state import State, row_sum
 from energyql.energy.target import Conditional, Target
 from energyql.energy.units import Natural
 from energyql.errors import EnergyQLError
-from energyql.language.spec import Coupling, Term
-from energyql.planning.depth import not_multilinear, upward_order
-from energyql.planning.terms import child_of
+from energyql.planning.depth import heard, not_multilinear, recognised_by, upward_order
 
 ITERATIONS = 10
 
 
-def _heard_from(target: Target, state: State, name: str, known: set[str], boost: bool) -> Natural:
-    """The layer's natural parameters from the terms whose other layers are known.
-
-    With `boost`, those terms stand in for the ones not yet heard from, as a DBM's doubled weights do.
-    """
-    unit, terms = state.unit(name), target.layout.touching[name]
-    usable = [term for term in terms if name in state.energy.terms[term].affine and term.layers - {name} <= known]
-    heard = {other for term in usable for other in term.layers} - {name}
-    everyone = {other for term in terms for other in term.layers} - {name}
+def _heard_from(target: Target, state: State, name: str, known: set[str]) -> Natural:
+    unit, (terms, boost) = state.unit(name), heard(target.layout, name, known)
     natural = unit.natural()
-    for term in usable:
-        factor = len(everyone) / len(heard) if boost and len(term.layers) > 1 else 1
-        natural = unit.tilt(natural, factor * state.energy.terms[term].tilt(state, name).field)
+    for term in terms:
+        field = state.energy.terms[term].tilt(state, name).field
+        natural = unit.tilt(natural, boost * field if len(term.layers) > 1 else field)
     return natural
 
 
@@ -40,7 +31,7 @@ def mean_field(target: Target, state: State, iterations: int = ITERATIONS) -> tu
     order, naturals = upward_order(target.layout), {}
     known = set(state.energy.spec.layers).difference(order) | set(target.masks)
     for name in sorted(order, key=lambda name: name not in target.masks):
-        natural = state.unit(name).start() if name in target.masks else _heard_from(target, state, name, known, True)
+        natural = state.unit(name).start() if name in target.masks else _heard_from(target, state, name, known)
         naturals[name] = natural
         state = state.probe({name: Conditional(state, name, natural, target.masks.get(name)).mean()})
         known.add(name)
@@ -64,11 +55,8 @@ def recognising(state: State, corrections: Mapping[str, Tensor]) -> State:
 
 def recognition(target: Target, state: State, name: str, known: set[str]) -> Conditional:
     """A layer of a directed model given the known layers below it."""
-    below: list[Term] = [
-        term for term in target.layout.touching[name] if isinstance(term, Coupling) and child_of(term) != name
-    ]
-    layout = target.layout
-    skip = [term for term in layout.touching[name] if term not in below or not term.layers - {name} <= known]
+    below = recognised_by(target.layout, name, known)
+    skip = [term for term in target.layout.touching[name] if term not in below]
     return Conditional(state, name, target.natural(state, name, skip=skip), None)
 
 

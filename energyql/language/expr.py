@@ -1,7 +1,7 @@
 """Expressions for one example, with their shapes. Constructors check shapes and fold constants."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -189,6 +189,13 @@ def rearranged(x: Expr, array: Array) -> Array:
         taken: Array = array.reshape(-1, width)[x.data]
         return taken
     return np.broadcast_to(array, (*x.shape, width)) if x.op == "broadcast" else array.reshape(*x.shape, width)
+
+
+def parameter_in(x: Expr, through: Collection[str] = REARRANGING) -> str | None:
+    """The parameter that `x` is, apart from those operations on it."""
+    while x.op in through:
+        x = x.args[0]
+    return x.data if x.op == "param" else None
 
 
 def concat(parts: Sequence[Expr], axis: int) -> Expr:

@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import os
+import sys
+import time
 
 import torch
 from torch import Tensor
@@ -19,6 +21,12 @@ def tuned(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the tuned primitives serve such tensors."""
     wanted = os.environ.get(BACKEND_VARIABLE) != "torch"
     return wanted and device.type == "cpu" and dtype == torch.float32 and _has_numba()
+
+
+def clock() -> float:
+    """Seconds, less those that went on compiling and loading kernels, which no budget should count."""
+    threads = sys.modules.get("energyql.ops.threads")
+    return time.perf_counter() - (threads.compiling_seconds() if threads else 0.0)
 
 
 def new_key(generator: torch.Generator) -> int:

@@ -1,4 +1,4 @@
-"""Expressions to the steps of a tape. What moves is computed there; all else is an input, which the caller evaluates."""
+"""Expressions to the steps of a tape. What moves is computed there; all else is an input, given by the caller."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -12,6 +12,7 @@ from energyql.language.expr import REARRANGING, Array, Expr
 from energyql.ops import instructions as ops
 from energyql.ops.rewrites import MOST_NUMBERS, shared, simpler, weight_of
 from energyql.planning.derivative import in_order
+from energyql.planning.symbolic import RANDOM
 
 LANES = 16
 
@@ -114,7 +115,7 @@ class Assembler:
             return self._reduced(ops.SUM, first, x.data, x.size)
         if x.op in ("total", "outer"):
             return self._total(x)
-        if x.op in ("uniform", "normal", "half_normal", "choose"):
+        if x.op in (*RANDOM, "choose"):
             return self._draw(x)
         if (position := weight_of(x)) is None:
             return self.buffer(simpler(x))
@@ -163,10 +164,12 @@ class Assembler:
         wide, narrow = (x, source) if back else (source, x)
         links = _taps(wide.shape[1:], narrow.shape[1:], weight.shape[2:], *x.data)
         layout = expr.positions(weight).reshape(*weight.shape[:2], -1).transpose((1, 2, 0) if back else (0, 2, 1))
-        return self._mix(x, self.buffer(source), weight, layout, links[[1, 0, 2]] if back else links, range(len(x.shape)))
+        return self._mix(
+            x, self.buffer(source), weight, layout, links[[1, 0, 2]] if back else links, range(len(x.shape))
+        )
 
     def _product(self, x: Expr, position: int) -> Buffer:
-        (a, weight), (left, right) = ((pair[1 - position], pair[position]) for pair in (x.args, x.data[0]))
+        a, weight, left, right = x.args[1 - position], x.args[position], x.data[0][1 - position], x.data[0][position]
         inner, sites, outputs = shared(left, right), shared(left, x.data[1]), shared(right, x.data[1])
         count = math.prod(a.shape[left.index(label)] for label in sites)
         layout = expr.positions(weight).transpose([right.index(label) for label in outputs + inner])
@@ -196,6 +199,9 @@ class Assembler:
         if x.op in ("uniform", "normal"):
             # They come four vectors at a time.
             self._emit(ops.UNIFORM if x.op == "uniform" else ops.NORMAL, x.size, first).size += -x.size % 4
+        elif x.op == "counts":
+            # The running sums and four vectors of uniforms follow the counts.
+            self._emit(ops.COUNTS, x.size, first, self.buffer(x.args[1])).size += x.size + 4
         elif x.op == "half_normal":
             self._emit(ops.HALF_NORMAL, x.size, first)
         else:

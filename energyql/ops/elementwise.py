@@ -28,7 +28,18 @@ from energyql.ops.instructions import (
 from energyql.ops.simd import LANES, cos, exp, fma, if_less, kernel, load, log, sin, splat, sqrt, store
 
 # Chebyshev's fit to log(erfcx(z) / t) in 2 t - 1, with t = 1 / (1 + z / 2), highest power first. It is within 2e-7.
-_ERFCX = (3.33735894e-4, -2.07909121e-4, -2.04873476e-3, 1.77656464e-3, 8.70381204e-3, -9.87376875e-3, -4.68748882e-2, 4.73431063e-2, 0.672642217, -0.671794076)
+_ERFCX = (
+    3.33735894e-4,
+    -2.07909121e-4,
+    -2.04873476e-3,
+    1.77656464e-3,
+    8.70381204e-3,
+    -9.87376875e-3,
+    -4.68748882e-2,
+    4.73431063e-2,
+    0.672642217,
+    -0.671794076,
+)
 
 
 @kernel
@@ -37,7 +48,11 @@ def _half(x: Any) -> Any:
     for k in range(len(_ERFCX)):
         series = fma(series, fma(t, 2.0, -1.0), _ERFCX[k])
     tail, square = t * exp(series), x * x * 0.5
-    return if_less(x, 0.0, 0.0, square) + log(if_less(x, 0.0, tail, 2.0 - tail * exp(0.0 - square))) + math.log(math.pi / 2) / 2
+    return (
+        if_less(x, 0.0, 0.0, square)
+        + log(if_less(x, 0.0, tail, 2.0 - tail * exp(0.0 - square)))
+        + math.log(math.pi / 2) / 2
+    )
 
 
 @kernel
@@ -81,7 +96,9 @@ def _derivative(op: int, x: Any) -> Any:
         return 1.0 / (x if op == LOG else sqrt(x) * 2.0)
     if op == HALF:
         # Far below zero the two terms would cancel, so the mean's own series takes over.
-        return if_less(x, -12.0, fma(fma(-10.0 / (x * x) + 2.0, 1.0 / (x * x), -1.0), 1.0 / x, 0.0), x + exp(0.0 - _half(x)))
+        return if_less(
+            x, -12.0, fma(fma(-10.0 / (x * x) + 2.0, 1.0 / (x * x), -1.0), 1.0 / x, 0.0), x + exp(0.0 - _half(x))
+        )
     if op == COS:
         return 0.0 - sin(x)
     return _apply(SIGMOID if op == SOFTPLUS else COS if op == SIN else EXP, x)
@@ -99,7 +116,9 @@ def elementwise(memory: Any, now: Any) -> None:
             )
     elif op == LESS:
         for i in range(now.size):
-            store(memory, out + i * LANES, if_less(load(memory, a + i * a_step), load(memory, b + i * b_step), 1.0, 0.0))
+            store(
+                memory, out + i * LANES, if_less(load(memory, a + i * a_step), load(memory, b + i * b_step), 1.0, 0.0)
+            )
     elif op == SIGMOID:
         for i in range(0, now.size * LANES, LANES):
             store(memory, out + i, _sigmoid(load(memory, a + i)))

@@ -21,7 +21,7 @@ class Waits(TorchDispatchMode):
     """Lists the operations on a device that make the host wait for it, or that may. A graph can hold none of them."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.kind, self.found = device.type, list[str]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

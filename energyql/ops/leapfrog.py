@@ -12,15 +12,26 @@ from energyql.ops.tape import Tape, from_lanes, load_tile, run
 
 
 class Places(NamedTuple):
-    """Addresses in a tile's memory. The gradient needs only the first `to_gradient` instructions."""
+    """Addresses in a tile's memory. Instructions `first:to_gradient` give the gradient; `first:last`, both."""
 
     position: int
     gradient: int
     potential: int
+    first: int
     to_gradient: int
-    # Five arrays of the position's size, rounded up, follow the tape's own memory.
+    last: int
+    # Six arrays of the position's size, rounded up, follow the tape's own memory.
     spare: int
     size: int
+
+
+def spare_floats(size: int) -> int:
+    return 6 * (size * LANES + BLOCK)
+
+
+@kernel
+def _room(at: Places) -> int:
+    return (at.size * LANES + BLOCK - 1) // BLOCK * BLOCK
 
 
 @kernel
@@ -31,26 +42,24 @@ def _copy(memory: Any, source: int, target: int, count: int, chosen: Any) -> Non
 
 
 @kernel
-def _tile(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: Any, key: int, tile: int) -> None:
-    count, everywhere = at.size * LANES, splat(1.0)
-    room = (count + BLOCK - 1) // BLOCK * BLOCK
-    kept, kept_gradient, momentum, drawn, uniforms = (
-        at.spare,
-        at.spare + room,
-        at.spare + 2 * room,
-        at.spare + 3 * room,
-        at.spare + 4 * room,
-    )
+def trajectories(tape: Tape, at: Places, gait: Any, memory: Any, key: int, tile: int, first: int) -> Any:
+    """Turns number first, first + 1, ... from position 0. Returns the potential, the summed chances and the log step.
+
+    The spare arrays then begin with the position, its gradient, and the gradient at the start.
+    """
+    count, everywhere, room, purpose = at.size * LANES, splat(1.0), _room(at), len(tape.code)
+    kept, kept_gradient, momentum = at.spare, at.spare + room, at.spare + 3 * room
+    drawn, uniforms = momentum + room, momentum + 2 * room
     for i in range(0, count, LANES):
         store(memory, at.position + i, 0.0)
-    run(tape, memory, 0, len(tape.code), key, tile, 0)
-    from_lanes(memory, at.gradient, at.size, ends[2], tile * LANES, 0)
+    run(tape, memory, at.first, at.last, key, tile, 0)
+    _copy(memory, at.gradient, at.spare + 2 * room, count, everywhere)
     _copy(memory, at.position, kept, count, everywhere)
     _copy(memory, at.gradient, kept_gradient, count, everywhere)
     potential, log_step, accepted = load(memory, at.potential), splat(gait.log_step), splat(0.0)
-    for turn in range(gait.turns):
-        fill_normal(memory[drawn:], count, key, tile, turn, 0)
-        fill_uniform(memory[uniforms:], BLOCK, key, 0, tile, turn, 1)
+    for turn in range(first, first + gait.turns):
+        fill_normal(memory[drawn:], count, key, tile, turn, purpose)
+        fill_uniform(memory[uniforms:], BLOCK, key, 0, tile, turn, purpose + 1)
         rare = load(memory, uniforms + LANES) * (1 / gait.rarely)
         shrink = if_less(rare, 1.0, rare * gait.shrink, 0.0) + load(memory, uniforms) * gait.jitter
         step = exp(log_step - shrink)
@@ -59,12 +68,12 @@ def _tile(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: An
             store(memory, momentum + i, speed)
             store(memory, at.position + i, fma(speed, step, load(memory, kept + i)))
         for _ in range(gait.leaps - 1):
-            run(tape, memory, 0, at.to_gradient, key, tile, 0)
+            run(tape, memory, at.first, at.to_gradient, key, tile, 0)
             for i in range(0, count, LANES):
                 speed = load(memory, momentum + i) - load(memory, at.gradient + i) * step
                 store(memory, momentum + i, speed)
                 store(memory, at.position + i, fma(speed, step, load(memory, at.position + i)))
-        run(tape, memory, 0, len(tape.code), key, tile, 0)
+        run(tape, memory, at.first, at.last, key, tile, 0)
         slowed = splat(0.0)
         for i in range(0, count, LANES):
             before, after = (
@@ -81,11 +90,8 @@ def _tile(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: An
         potential = if_less(0.0, chosen, load(memory, at.potential), potential)
         chance = exp(if_less(0.0, ratio, 0.0, ratio))
         accepted, log_step = accepted + chance, fma(chance - gait.wanted, gait.gain, log_step)
-    from_lanes(memory, kept, at.size, ends[0], tile * LANES, 0)
-    from_lanes(memory, kept_gradient, at.size, ends[1], tile * LANES, 0)
-    store(tallies[0], tile * LANES, potential)
-    store(tallies[1], tile * LANES, accepted)
-    store(tallies[2], tile * LANES, log_step)
+    _copy(memory, kept, at.position, count, everywhere)
+    return potential, accepted, log_step
 
 
 @kernel
@@ -93,7 +99,10 @@ def _piece(tape: Tape, at: Places, gait: Any, memory: Any, ends: Any, tallies: A
     chains = ends.shape[1]
     for tile in range(piece, (chains + LANES - 1) // LANES, len(memory)):
         load_tile(tape, memory[piece], tile * LANES, chains, tile == piece)
-        _tile(tape, at, gait, memory[piece], ends, tallies, key, tile)
+        found = trajectories(tape, at, gait, memory[piece], key, tile, 0)
+        for part in range(3):
+            from_lanes(memory[piece], at.spare + part * _room(at), at.size, ends[part], tile * LANES, 0)
+            store(tallies[part], tile * LANES, found[part])
 
 
 @threads.entry
@@ -114,7 +123,7 @@ def glide(tape: Tape, at: Places, gait: Any, chains: int, work: int, key: int) -
     """
     tiles = -(-chains // LANES)
     count = min(tiles, threads.pieces(tiles * work * (1 + gait.turns * gait.leaps) / 10))
-    memory = threads.empty(count, at.spare + 5 * (at.size * LANES + BLOCK))
+    memory = threads.empty(count, at.spare + spare_floats(at.size))
     ends, tallies = np.empty((3, chains, at.size), np.float32), np.empty((3, tiles * LANES), np.float32)
     with threads.pool(count) as shared:
         _glide(tape, at, gait, memory, ends, tallies, key, shared)

@@ -94,4 +94,8 @@ def outer(tape: Any, memory: Any, now: Any) -> None:
             for entry in range(table[site], table[site + 1], 2):
                 x, at = now.a + table[entry], now.out + (first * now.taps + table[entry + 1] * LANES) * channels
                 for k in range(channels):
-                    store(memory, at + k * LANES, _add_combined(load(memory, at + k * LANES), by_chain, memory, x + k * step))
+                    store(
+                        memory,
+                        at + k * LANES,
+                        _add_combined(load(memory, at + k * LANES), by_chain, memory, x + k * step),
+                    )

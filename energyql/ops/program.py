@@ -85,7 +85,9 @@ def assemble(segments: Sequence[Sequence[Expr]], own: Sequence[Expr], moving: Co
     steps, segment_of = [assembler.steps[number] for number in numbers], np.searchsorted(ends, numbers, "right")
     made = {step.out: segment for step, segment in zip(steps, segment_of, strict=True)}
     inputs = [(x, buffer) for x, buffer in assembler.inputs if buffer in needed]
-    carried = [b for step, now in zip(steps, segment_of, strict=True) for b in (step.a, step.b) if made.get(b, now) < now]
+    carried = [
+        b for step, now in zip(steps, segment_of, strict=True) for b in (step.a, step.b) if made.get(b, now) < now
+    ]
     totals = [buffer for *_, buffer in assembler.totals.values()]
     # The totals come last and together, to be cleared at once.
     for buffer in totals:
@@ -114,5 +116,7 @@ def assemble(segments: Sequence[Sequence[Expr]], own: Sequence[Expr], moving: Co
         ends=[int((segment_of <= number).sum()) for number in range(len(segments))],
         totals=[(owner, index, buffer.address) for owner, index, buffer in assembler.totals.values()],
         memory=memory,
-        work=[sum(_work(s) for s, now in zip(steps, segment_of, strict=True) if now == n) for n in range(len(segments))],
+        work=[
+            sum(_work(s) for s, now in zip(steps, segment_of, strict=True) if now == n) for n in range(len(segments))
+        ],
     )

@@ -19,7 +19,11 @@ def shared(labels: Labels, others: Labels) -> Labels:
 
 def _operands(x: Expr) -> tuple[list[tuple[Expr, Labels]], Labels, dict[int, int]]:
     operands = list(zip(x.args, x.data[0], strict=True))
-    return operands, x.data[1], {label: n for arg, labels in operands for label, n in zip(labels, arg.shape, strict=True)}
+    return (
+        operands,
+        x.data[1],
+        {label: n for arg, labels in operands for label, n in zip(labels, arg.shape, strict=True)},
+    )
 
 
 def weight_of(x: Expr) -> int | None:

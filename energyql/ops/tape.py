@@ -7,10 +7,25 @@ from numba import prange
 
 from energyql.ops import threads
 from energyql.ops.elementwise import elementwise
-from energyql.ops.instructions import CHOOSE, GATHER, HALF_NORMAL, MIX, NORMAL, OUTER, PEAK, SUM, TOTAL, UNIFORM
+from energyql.ops.instructions import CHOOSE, COUNTS, GATHER, HALF_NORMAL, MIX, NORMAL, OUTER, PEAK, SUM, TOTAL, UNIFORM
 from energyql.ops.philox import fill_normal, fill_uniform, normals, uniforms
 from energyql.ops.products import mix, outer
-from energyql.ops.simd import LANES, beyond, exp, fma, if_less, kernel, load, log, splat, sqrt, store, total, transpose
+from energyql.ops.simd import (
+    LANES,
+    beyond,
+    exp,
+    fma,
+    if_less,
+    kernel,
+    largest,
+    load,
+    log,
+    splat,
+    sqrt,
+    store,
+    total,
+    transpose,
+)
 
 
 class Tape(NamedTuple):
@@ -40,16 +55,44 @@ def _reduce(tape: Tape, memory: Any, now: Any) -> None:
 
 
 @kernel
+def _running_sums(memory: Any, logits: int, out: int, width: int) -> Any:
+    """Of the unnormalised softmax weights. Returns the last."""
+    peak, summed = splat(-np.inf), splat(0.0)
+    for k in range(0, width, LANES):
+        peak = if_less(peak, load(memory, logits + k), load(memory, logits + k), peak)
+    for k in range(0, width, LANES):
+        summed = summed + exp(load(memory, logits + k) - peak)
+        store(memory, out + k, summed)
+    return summed
+
+
+@kernel
+def _counts(memory: Any, now: Any, key: int, tile: int, turn: int, purpose: int) -> None:
+    """A multinomial draw from the logits in `a`, with the totals in `b`. Each count finds its cell by bisection."""
+    sums, levels = now.out + now.size * LANES, now.out + 2 * now.size * LANES
+    summed = _running_sums(memory, now.a, sums, now.size * LANES)
+    for k in range(0, now.size * LANES, LANES):
+        store(memory, now.out + k, summed * 0.0)
+    for done in range(0, int(largest(load(memory, now.b)) + 0.5), 4):
+        drawn = uniforms(key, done * LANES, tile, turn, purpose)
+        for part in range(4):
+            store(memory, levels + part * LANES, drawn[part] * summed)
+        for i in range(4 * LANES):
+            lane, level, cell, left = i % LANES, memory[levels + i], 0, now.size
+            while left > 1:
+                half = left >> 1
+                cell += half * (memory[np.uint64(sums + (cell + half - 1) * LANES + lane)] < level)
+                left -= half
+            memory[np.uint64(now.out + cell * LANES + lane)] += done + i // LANES + 0.5 < memory[now.b + lane]
+
+
+@kernel
 def _choose(memory: Any, now: Any) -> None:
     """One-hot draws from the softmax of each run of logits in `a`, given a uniform for each in `b`."""
     width = now.channels * LANES
     for unit in range(now.size // now.channels):
-        logits, out, peak, summed = now.a + unit * width, now.out + unit * width, splat(-np.inf), splat(0.0)
-        for k in range(0, width, LANES):
-            peak = if_less(peak, load(memory, logits + k), load(memory, logits + k), peak)
-        for k in range(0, width, LANES):
-            summed = summed + exp(load(memory, logits + k) - peak)
-            store(memory, out + k, summed)
+        out = now.out + unit * width
+        summed = _running_sums(memory, now.a + unit * width, out, width)
         level, before = load(memory, now.b + unit * LANES) * summed, splat(0.0)
         for k in range(0, width, LANES):
             reached = if_less(load(memory, out + k), level, 0.0, 1.0)
@@ -90,7 +133,7 @@ def run(tape: Tape, memory: Any, first: int, last: int, key: int, tile: int, tur
             table = tape.tables[now.table :]
             for i in range(np.uint64(now.size)):
                 store(memory, now.out + np.int64(i) * LANES, load(memory, now.a + table[i]))
-        elif now.op == SUM or now.op == PEAK:  # noqa: SIM109 - Numba is quicker with comparisons
+        elif now.op == SUM or now.op == PEAK:
             _reduce(tape, memory, now)
         elif now.op == TOTAL:
             out = memory[now.out :]
@@ -106,6 +149,8 @@ def run(tape: Tape, memory: Any, first: int, last: int, key: int, tile: int, tur
             _half_normal(memory, now, key, tile, turn, number)
         elif now.op == CHOOSE:
             _choose(memory, now)
+        elif now.op == COUNTS:
+            _counts(memory, now, key, tile, turn, number)
 
 
 @kernel
@@ -138,7 +183,9 @@ def load_tile(tape: Tape, memory: Any, first: int, chains: int, fresh: bool) -> 
     for number in range(len(tape.inputs)):
         part = tape.inputs[number]
         if part.stride:
-            to_lanes(tape.given, part.source + first * part.stride, part.stride, chains - first, memory, part.out, part.size)
+            to_lanes(
+                tape.given, part.source + first * part.stride, part.stride, chains - first, memory, part.out, part.size
+            )
         elif fresh:
             given = tape.given[part.source :]
             for i in range(np.uint64(part.size)):

@@ -10,6 +10,7 @@ from typing import cast
 import numba
 import numpy as np
 import torch
+from numba.core import event
 from numpy.typing import NDArray
 
 from energyql.ops.simd import Kernel
@@ -18,6 +19,12 @@ from energyql.ops.simd import Kernel
 _WORTH_SHARING = 20_000
 _OWNER = os.getpid()
 _POOL = threading.Lock()
+_COMPILING = event.TimingListener()
+event.register("numba:compiler_lock", _COMPILING)
+
+
+def compiling_seconds() -> float:
+    return float(_COMPILING.duration) if _COMPILING.done else 0.0
 
 
 def entry(function: Kernel) -> Kernel:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from energyql.language.spec import Coupling, Term
-from energyql.planning.layout import Layout
+from energyql.planning.layout import Layout, Structure
 from energyql.planning.terms import Normaliser, term_degree
 
 
@@ -23,6 +23,32 @@ def upward_order(layout: Layout) -> list[str]:
     children = [name for name in observed if name in layout.structure.parents]
     depth = depths(layout.terms, children or observed, layout.free)
     return sorted(layout.free, key=lambda name: depth.get(name, len(layout.spec.layers)))
+
+
+def heard(layout: Layout, name: str, known: Collection[str]) -> tuple[list[Term], float]:
+    """The terms that put a field on the layer from known layers alone, and a factor for those of several layers.
+
+    With it they stand in for the ones not yet heard from, as a DBM's doubled weights do.
+    """
+    terms = layout.touching[name]
+    usable = [term for term in terms if term_degree(term, [name]) == 1 and term.layers <= {name, *known}]
+    some, everyone = ({other for term in part for other in term.layers} - {name} for part in (usable, terms))
+    return usable, len(everyone) / max(1, len(some))
+
+
+def recognised(layout: Layout) -> list[str]:
+    """The layers that a directed model's upward pass draws, in order."""
+    return [name for name in upward_order(layout) if name not in layout.summed]
+
+
+def recognised_by(layout: Layout, name: str, known: Collection[str]) -> list[Coupling]:
+    """The couplings through which the upward pass reaches a layer from the known ones below it."""
+    couplings = [term for term in layout.touching[name] if isinstance(term, Coupling)]
+    return [term for term in couplings if term.child != name and term.layers <= {name, *known}]
+
+
+def parent_couplings(structure: Structure, child: str) -> list[Coupling]:
+    return [term for term in structure.terms if isinstance(term, Coupling) and term.child == child]
 
 
 def not_multilinear(layout: Layout) -> Term | None:

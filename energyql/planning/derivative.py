@@ -89,6 +89,26 @@ def _through_elementwise(x: Expr, position: int, g: Expr) -> Expr:
     return expr.node("slope", [g, first], x.shape, x.op)
 
 
+def _curvature(op: str, x: Expr) -> Expr:
+    """The second derivative of that function."""
+    one, times = expr.const(1), functools.partial(expr.apply, "mul")
+    if op in ("relu", "abs"):
+        return expr.const(0)
+    if op in ("exp", "sin", "cos"):
+        return expr.scale(expr.apply(op, x), 1 if op == "exp" else -1)
+    first = expr.node("slope", [one, x], x.shape, "sigmoid" if op in ("softplus", "silu") else op)
+    if op in ("log", "sqrt"):
+        return expr.apply("div", expr.scale(first, -1 if op == "log" else -0.5), x)
+    if op == "softplus":
+        return first
+    if op == "tanh":
+        return times(first, expr.scale(expr.apply("tanh", x), -2))
+    if op not in ("sigmoid", "silu"):
+        raise ShapeError(f"'{op}' has no second derivative here")
+    skew = expr.apply("sub", one, expr.scale(expr.apply("sigmoid", x), 2))
+    return times(first, skew if op == "sigmoid" else expr.apply("add", times(x, skew), expr.const(2)))
+
+
 def _through_einsum(x: Expr, position: int, g: Expr) -> Expr:
     (inputs, output), arg = x.data, x.args[position]
     own = inputs[position]
@@ -105,6 +125,10 @@ def _through(x: Expr, position: int, g: Expr) -> Expr:
     arg = x.args[position]
     if x.op in expr.ELEMENTWISE or x.op == "half":
         return _summed_to(_through_elementwise(x, position, g), arg.shape)
+    if x.op == "slope" and position:
+        return _summed_to(expr.apply("mul", expr.apply("mul", g, x.args[0]), _curvature(x.data, arg)), arg.shape)
+    if x.op == "slope":
+        return _summed_to(expr.node("slope", [g, x.args[1]], x.shape, x.data), arg.shape)
     if x.op == "reshape":
         return expr.reshape(g, arg.shape)
     if x.op in REARRANGING:
@@ -141,4 +165,6 @@ def adjoints(total: Expr, inside: Callable[[Expr], bool]) -> dict[Expr, Expr]:
 def gradient(total: Expr, layer: str, shape: expr.Shape) -> Expr:
     """By the feature of that layer."""
     parts = [g for x, g in adjoints(total, lambda x: layer in x.layers).items() if not x.args and layer in x.layers]
-    return functools.reduce(functools.partial(expr.apply, "add"), parts) if parts else expr.broadcast(expr.const(0), shape)
+    return (
+        functools.reduce(functools.partial(expr.apply, "add"), parts) if parts else expr.broadcast(expr.const(0), shape)
+    )

@@ -32,10 +32,7 @@ class Shallow:
 
 def weight_name(term: Coupling) -> str | None:
     """The parameter that is the coupling's whole weight, as it stands or rearranged."""
-    weight = term.weight
-    while weight.op in ("reshape", "permute"):
-        weight = weight.args[0]
-    return weight.data if weight.op == "param" else None
+    return expr.parameter_in(term.weight, ("reshape", "permute"))
 
 
 def deep_kind(structure: Structure) -> str | None:

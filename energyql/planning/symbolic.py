@@ -8,14 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from energyql.language import expr
-from energyql.language.expr import Expr, Shape
+from energyql.language.expr import Expr, Shape, ShapeError
 from energyql.language.spec import Layer, Spec, Term
 from energyql.planning.derivative import gradient, spelled_out, substituted
-from energyql.planning.terms import Bias
+from energyql.planning.terms import Bias, Normaliser
 
 # Stand-in layers, with names that no layer of a model can have: for what chains carry, and for what a caller supplies.
 STATE, GIVEN = "'state", "'given"
-UNITS = ("binary", "spin", "categorical", "gaussian", "rectified", "drelu")
+UNITS = ("binary", "spin", "categorical", "gaussian", "rectified", "drelu", "multinomial")
+RANDOM = ("uniform", "normal", "half_normal", "counts")
 ZERO, ONE = expr.const(0), expr.const(1)
 
 Natural = tuple[Expr, ...]
@@ -50,6 +51,10 @@ def special(op: str, shape: Shape, *args: Expr) -> Expr:
     return expr.node(op, args, shape)
 
 
+def detach(x: Expr) -> Expr:
+    return special("detach", x.shape, x)
+
+
 def _parameter(layer: Layer, short: str) -> Expr:
     """In a shape that broadcasts against the features, after the two sides if the unit has them."""
     if layer.bias == "none" and short in ("bias", "mean"):
@@ -66,7 +71,9 @@ def feature_of(layer: Layer, value: Expr) -> Expr:
         return special("less", distance.shape, distance, expr.const(0.5))
     if not layer.kind.standardised:
         return value
-    return times(minus(value, _parameter(layer, "mean")), expr.apply("exp", expr.apply("neg", _parameter(layer, "log_scale"))))
+    return times(
+        minus(value, _parameter(layer, "mean")), expr.apply("exp", expr.apply("neg", _parameter(layer, "log_scale")))
+    )
 
 
 def value_of(layer: Layer, feature: Expr) -> Expr:
@@ -83,8 +90,8 @@ def floor(layer: Layer) -> Expr:
 
 
 def own_natural(layer: Layer) -> Natural:
-    if layer.kind.standardised:
-        return ZERO, ONE
+    if layer.kind.standardised or layer.unit == "real":
+        return ZERO, ONE if layer.kind.standardised else ZERO
     if not layer.kind.two_sided:
         return (_parameter(layer, "bias"),)
     bias, gain = _parameter(layer, "bias"), expr.apply("exp", _parameter(layer, "log_gain"))
@@ -104,7 +111,11 @@ def log_weight(layer: Layer, natural: Natural, feature: Expr) -> Expr:
     if len(natural) == 4:
         above = expr.apply("relu", feature)
         return plus(log_weight(layer, natural[:2], above), log_weight(layer, natural[2:], minus(feature, above)))
-    return times(feature, natural[0] if len(natural) == 1 else minus(natural[0], times(feature, expr.scale(natural[1], 0.5))))
+    if all(_is(eta, 0) for eta in natural):
+        return ZERO
+    return times(
+        feature, natural[0] if len(natural) == 1 else minus(natural[0], times(feature, expr.scale(natural[1], 0.5)))
+    )
 
 
 def _half_lines(layer: Layer, natural: Natural) -> list[tuple[Expr, Expr, Expr]]:
@@ -120,6 +131,8 @@ def _half_lines(layer: Layer, natural: Natural) -> list[tuple[Expr, Expr, Expr]]
 
 def log_normaliser(layer: Layer, natural: Natural) -> Expr:
     """But for terms that no field changes, and that so cancel between the phases of a gradient."""
+    if layer.unit not in UNITS or layer.total:
+        raise ShapeError("a tape cannot sum this unit out")
     linear = expr.broadcast(natural[0], layer.feature_shape)
     if layer.categorical:
         return expr.reduce("logsumexp", linear, [-1])
@@ -138,7 +151,7 @@ def mean(layer: Layer, natural: Natural) -> Expr:
     linear = expr.broadcast(natural[0], layer.feature_shape)
     if layer.categorical:
         return expr.apply("exp", minus(linear, expr.reshape(log_normaliser(layer, natural), [*layer.shape, 1])))
-    if layer.kind.discrete:
+    if layer.switch:
         return expr.apply("tanh" if layer.unit == "spin" else "sigmoid", linear)
     if layer.unit == "gaussian":
         return _over(linear, natural[1])
@@ -153,7 +166,7 @@ def chance(probability: Expr, anchor: Expr) -> Expr:
     return special("less", probability.shape, special("uniform", probability.shape, anchor), probability)
 
 
-def draw(layer: Layer, natural: Natural, anchor: Expr) -> Expr:
+def _draw(layer: Layer, natural: Natural, anchor: Expr) -> Expr:
     linear = expr.broadcast(natural[0], layer.feature_shape)
     if layer.categorical:
         return special("choose", linear.shape, linear, special("uniform", layer.shape, anchor))
@@ -162,7 +175,9 @@ def draw(layer: Layer, natural: Natural, anchor: Expr) -> Expr:
         high = chance(expr.apply("sigmoid", expr.scale(linear, 1 + spin)), anchor)
         return minus(expr.scale(high, 2), ONE) if spin else high
     if layer.unit == "gaussian":
-        return plus(_over(linear, natural[1]), _over(special("normal", layer.shape, anchor), expr.apply("sqrt", natural[1])))
+        return plus(
+            _over(linear, natural[1]), _over(special("normal", layer.shape, anchor), expr.apply("sqrt", natural[1]))
+        )
     (t, width, mass), *below = _half_lines(layer, natural)
     for other_t, other_width, other_mass in below:
         other = chance(expr.apply("sigmoid", minus(other_mass, mass)), anchor)
@@ -183,10 +198,14 @@ class Terms:
         self.spec, layers = spec, [spec.layers[name] for name in names]
         values = {("value", layer.name): value_of(layer, layer.feature) for layer in layers if layer.kind.standardised}
         self.summands = substituted([self._summand(term) for term in terms], values)
+        self._fields: dict[str, Expr] = {}
 
     def _summand(self, term: Term) -> Expr:
         if isinstance(term, Bias):
             return expr.apply("neg", times(term.field, self.spec.layers[term.layer].feature))
+        if isinstance(term, Normaliser) and term.child.switch:
+            field = Terms(self.spec, term.couplings, ()).field(term.child, {})
+            return log_normaliser(term.child, tilt(own_natural(term.child), field))
         return spelled_out(term)
 
     def _at(self, x: Expr, features: Mapping[str, Expr]) -> Expr:
@@ -199,8 +218,18 @@ class Terms:
 
     def field(self, layer: Layer, features: Mapping[str, Expr]) -> Expr:
         """On a layer in which the terms are affine."""
-        own = [expr.reduce("sum", summand) for summand in self.summands if layer.name in summand.layers]
-        return self._at(gradient(expr.apply("neg", plus(*own)), layer.name, layer.feature_shape), features) if own else ZERO
+        if layer.name not in self._fields:
+            own = [expr.reduce("sum", summand) for summand in self.summands if layer.name in summand.layers]
+            slope = gradient(expr.apply("neg", plus(*own)), layer.name, layer.feature_shape) if own else ZERO
+            self._fields[layer.name] = slope
+        return self._at(self._fields[layer.name], features)
+
+    def draw(self, layer: Layer, natural: Natural, features: Mapping[str, Expr], anchor: Expr) -> Expr:
+        if not layer.total:
+            return _draw(layer, natural, anchor)
+        source = self.spec.layers[layer.total] if isinstance(layer.total, str) else None
+        total = value_of(source, features.get(source.name, source.feature)) if source else expr.const(layer.total)
+        return special("counts", layer.shape, expr.broadcast(natural[0], layer.shape), total, anchor)
 
 
 def flat(parts: Iterable[Expr]) -> Expr:

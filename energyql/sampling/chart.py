@@ -12,7 +12,7 @@ from energyql.energy.units.continuous import Continuous
 from energyql.errors import EnergyQLError
 
 # A value on a bound is read as lying this share of the way in.
-_INSIDE = 1e-7
+INSIDE = 1e-7
 # The deviation of the logit of a uniform number.
 _LOGISTIC_SPREAD = 1.8
 
@@ -39,8 +39,8 @@ class Chart:
         for name, unit in self.units.items():
             feature, (low, high) = unit.feature(state[name]), unit.support()
             if low is not None:
-                above = (feature - low).clamp(min=_INSIDE if high is None else _INSIDE * (high - low))
-                far = -(-above).expm1() if high is None else above / (high - feature).clamp(min=_INSIDE * (high - low))
+                above = (feature - low).clamp(min=INSIDE if high is None else INSIDE * (high - low))
+                far = -(-above).expm1() if high is None else above / (high - feature).clamp(min=INSIDE * (high - low))
                 feature = far.log() + (above if high is None else 0)
             parts.append(feature)
         return self.joined(parts)

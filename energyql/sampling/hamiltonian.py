@@ -8,9 +8,10 @@ from torch import Tensor
 from energyql.energy.state import State, align
 from energyql.energy.target import Target
 from energyql.energy.terms import slope
+from energyql.ops.gait import Gait
 from energyql.sampling.chart import Chart
 from energyql.sampling.kernel import Aux, Kernel
-from energyql.sampling.landscape import Flight, Gait, Landscape, displaced
+from energyql.sampling.landscape import Flight, Landscape, displaced
 from energyql.sampling.metric import first_metric, learn_metric
 from energyql.sampling.taped import landscape
 
@@ -41,6 +42,10 @@ class Hamiltonian(Kernel):
         length = 2.2 * max(1.0, float(aux["reach"]))
         return min(_MOST_LEAPS, math.ceil(length * math.exp(-float(aux["log_stride"]))))
 
+    def stride(self, aux: Aux, steps: int) -> Gait:
+        """For that many steps, with nothing adapted between them."""
+        return self.gait._replace(turns=steps, leaps=self.leaps(aux), log_step=float(aux["log_stride"]))
+
     def run(self, target: Target, state: State, aux: Aux, generator: torch.Generator, steps: int) -> State:
         if not steps:
             return state
@@ -61,19 +66,17 @@ class Hamiltonian(Kernel):
             # The metric learns from one pair of states a chain in each round, so few chains need many rounds.
             turns = max(4 if leaps == 1 else 1, int(done * min(0.5, len(point) / 256))) if land.target.adapt else steps
             turns = min(steps, turns, max(1, _MOST_LEAPS_A_CALL // leaps))
-            point, steps = self._round(land, point, aux, generator, turns, leaps), steps - turns
+            point, steps = self._round(land, point, aux, generator, turns), steps - turns
         return point
 
-    def _round(
-        self, land: Landscape, point: Tensor, aux: Aux, generator: torch.Generator, turns: int, leaps: int
-    ) -> Tensor:
-        gait = self.gait._replace(turns=turns, leaps=leaps, log_step=float(aux["log_stride"]))
+    def _round(self, land: Landscape, point: Tensor, aux: Aux, generator: torch.Generator, steps: int) -> Tensor:
+        gait = self.stride(aux, steps)
         searching = land.target.adapt and float(aux["adapted"]) < _SEARCHING
         gait = gait._replace(slack=0.0, gain=1.5, wanted=0.65) if searching else gait
         factor = self.factor(land, aux)
         flight = land.fly(point, factor, gait, generator)
         if land.target.adapt:
-            self._adapt(aux, flight, turns, searching, land.free is None)
+            self._adapt(aux, flight, gait.turns, searching, land.free is None)
         return displaced(point, factor, flight.position)
 
     def factor(self, land: Landscape, aux: Aux) -> Tensor:
@@ -143,5 +146,8 @@ class Glide(Hamiltonian):
     def leaps(self, aux: Aux) -> int:
         return 1
 
+    def stride(self, aux: Aux, steps: int) -> Gait:
+        return super().stride(aux, 1)._replace(leaps=steps)
+
     def advance(self, land: Landscape, point: Tensor, aux: Aux, generator: torch.Generator, steps: int) -> Tensor:
-        return self._round(land, point, aux, generator, 1, steps)
+        return self._round(land, point, aux, generator, steps)

@@ -10,30 +10,9 @@ from torch import Tensor
 from energyql.energy.state import State
 from energyql.energy.target import Target
 from energyql.energy.terms import slope
+from energyql.ops.gait import Gait
 from energyql.sampling.chart import Chart, free_sum
 from energyql.sampling.kernel import metropolis
-
-
-class Gait(NamedTuple):
-    """How to take `turns` trajectories of `leaps` steps each."""
-
-    turns: int
-    leaps: int
-    log_step: float
-    # Each trajectory's log step falls by up to `jitter`, and `rarely` by up to `shrink` more, which frees a chain from
-    # a narrow place.
-    jitter: float = 0.0
-    rarely: float = 0.1
-    shrink: float = 0.0
-    # How far the energy may rise unpunished. At 0 the draws are exact.
-    slack: float = 0.0
-    # Each chain's own log step moves by `gain` times its chance of acceptance less `wanted`.
-    gain: float = 0.0
-    wanted: float = 0.0
-
-
-# Only the potential and its gradient.
-AT_REST = Gait(turns=0, leaps=1, log_step=0.0)
 
 
 class Flight(NamedTuple):

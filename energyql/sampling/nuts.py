@@ -8,9 +8,10 @@ from torch import Tensor
 from energyql import ops
 from energyql.energy.state import State
 from energyql.energy.target import Target
+from energyql.ops.gait import AT_REST
 from energyql.sampling.hamiltonian import Hamiltonian
 from energyql.sampling.kernel import Aux
-from energyql.sampling.landscape import AT_REST, Landscape, displaced
+from energyql.sampling.landscape import Landscape, displaced
 from energyql.sampling.taped import landscape
 
 _PILOT_CHAINS = 32

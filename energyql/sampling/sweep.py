@@ -47,7 +47,7 @@ class Sweep:
         self.generator, layout = generator, target.layout
         tuned = ops.tuned(state.like.device, state.like.dtype) and not target.greedy
         whole = tuned_kernel(layout, tuple(name for block in layout.blocks for name in block.layers)) if tuned else None
-        whole = whole or (tiled_kernel(target) if tuned else None)
+        whole = whole or (tiled_kernel(target, state) if tuned else None)
         self.kernels: list[Kernel] = [whole] if whole else []
         for block in () if whole else layout.blocks[bool(layout.collapsed and not target.greedy) :]:
             kind: Any = state.energy.plugins.get(block.kernel) or KERNELS[swaps.get(block.kernel, block.kernel)]

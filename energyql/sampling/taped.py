@@ -16,13 +16,15 @@ from energyql.energy.target import Target
 from energyql.language import expr
 from energyql.language.expr import Expr, ShapeError
 from energyql.language.spec import Layer
+from energyql.ops.gait import Gait
 from energyql.ops.instructions import INPUT
 from energyql.ops.program import Program, assemble
 from energyql.planning import symbolic
 from energyql.planning.derivative import gradient
 from energyql.planning.layout import Layout
 from energyql.planning.symbolic import GIVEN, STATE, given, minus, plus, times
-from energyql.sampling.landscape import Flight, Gait, Landscape
+from energyql.sampling.chart import INSIDE
+from energyql.sampling.landscape import Flight, Landscape
 
 
 def loaded(program: Program, state: State, values: Mapping[str, Tensor]) -> Any:
@@ -33,7 +35,9 @@ def loaded(program: Program, state: State, values: Mapping[str, Tensor]) -> Any:
         return (values[x.data] if x.op == "given" else evaluate(x, state)).detach().numpy()
 
     def packed() -> Any:
-        return tape.packed(np.concatenate([*map(value, program.weights), np.zeros(1, np.float32)], axis=None), program.packing)
+        return tape.packed(
+            np.concatenate([*map(value, program.weights), np.zeros(1, np.float32)], axis=None), program.packing
+        )
 
     # A weight that is not given is the state's own, and lasts as long as its memory does.
     weights = state.remember(id(program), [values[x.data] for x in program.weights if x.op == "given"], packed)
@@ -41,48 +45,73 @@ def loaded(program: Program, state: State, values: Mapping[str, Tensor]) -> Any:
     for part, (_, buffer) in zip(parts, program.inputs, strict=True):
         inputs.append((buffer.address, buffer.size, done, buffer.size * (len(part) > 1)))
         done += part.size
-    return tape.Tape(program.code, program.tables, weights, np.array(inputs, INPUT), np.concatenate(parts, axis=None, dtype=np.float32))
+    return tape.Tape(
+        program.code,
+        program.tables,
+        weights,
+        np.array(inputs, INPUT),
+        np.concatenate(parts, axis=None, dtype=np.float32),
+    )
 
 
-def _charted(layer: Layer, point: Expr) -> tuple[Expr, list[Expr]]:
-    """As `Chart.features`: the feature, and minus the log of its slope but for a constant."""
-    if layer.bounds:
-        low, high = layer.bounds
-        feature = plus(expr.scale(expr.apply("sigmoid", point), high - low), expr.const(low))
-        return feature, [minus(expr.scale(expr.apply("softplus", point), 2), point)]
+def charted(layers: Sequence[Layer], point: Expr) -> tuple[dict[str, Expr], list[Expr]]:
+    """As `Chart.features`: the features, and minus the logs of their slopes but for a constant."""
+    features, stretches, done = {}, [], 0
+    for layer in layers:
+        if layer.unit not in ("real", "gaussian", "rectified"):
+            raise ShapeError("a tape has no chart for this unit")
+        own, done = expr.take(point, done + expr.positions(layer.feature)), done + layer.size
+        above, features[layer.name] = expr.apply("softplus", own), own
+        if layer.bounds:
+            low, high = layer.bounds
+            features[layer.name] = plus(expr.scale(expr.apply("sigmoid", own), high - low), expr.const(low))
+            stretches.append(expr.reduce("sum", minus(expr.scale(above, 2), own)))
+        elif layer.unit == "rectified":
+            features[layer.name] = plus(above, symbolic.floor(layer))
+            stretches.append(expr.reduce("sum", minus(above, own)))
+    return features, stretches
+
+
+def uncharted(layer: Layer, feature: Expr) -> Expr:
+    """As `Chart.point`."""
     if layer.unit == "rectified":
-        above = expr.apply("softplus", point)
-        return plus(above, symbolic.floor(layer)), [minus(above, point)]
-    return point, []
+        raise ShapeError("a tape cannot undo this chart")
+    if not layer.bounds:
+        return feature
+    (low, high), least = map(expr.const, layer.bounds), expr.const(INSIDE * (layer.bounds[1] - layer.bounds[0]))
+    sides = (expr.apply("relu", minus(gap, least)) for gap in (minus(feature, low), minus(high, feature)))
+    return minus(*(expr.apply("log", plus(side, least)) for side in sides))
+
+
+def displaced(origin: Expr, position: Expr, dense: bool) -> Expr:
+    """By the given `factor`. All chains share a dense one, which makes it a product's weight."""
+    matrix = replace(given("factor", position.size, position.size), layers=frozenset()) if dense else None
+    return plus(origin, expr.matmul(matrix, position) if matrix else times(given("factor", position.size), position))
 
 
 def _potential(layout: Layout, names: Sequence[str], summed: Sequence[str], point: Expr) -> Expr:
     """As `Landscape.potential`. Terms that are affine in the layers together arrive as natural parameters."""
-    layers, parts, features, done = layout.spec.layers, list[Expr](), dict[str, Expr](), 0
-    for layer in map(layers.__getitem__, names):
-        features[layer.name], stretch = _charted(layer, expr.take(point, done + expr.positions(layer.feature)))
-        natural, done = symbolic.given_natural(layer, "natural"), done + layer.size
-        parts += [expr.apply("neg", symbolic.log_weight(layer, natural, features[layer.name])), *stretch]
+    layers = layout.spec.layers
+    (features, stretches), parts = charted([layers[name] for name in names], point), []
+    for name, feature in features.items():
+        parts.append(symbolic.log_weight(layers[name], symbolic.given_natural(layers[name], "natural"), feature))
     terms, weight = symbolic.Terms(layout.spec, layout.curved((*names, *summed)), (*names, *summed)), given("weight")
     for layer in map(layers.__getitem__, summed):
         natural = symbolic.tilt(symbolic.given_natural(layer, "natural"), times(weight, terms.field(layer, features)))
-        parts.append(expr.apply("neg", symbolic.log_normaliser(layer, natural)))
-    return plus(times(weight, terms.energy(features, summed)), *(expr.reduce("sum", part) for part in parts))
+        parts.append(symbolic.log_normaliser(layer, natural))
+    own = plus(*(expr.reduce("sum", part) for part in parts))
+    return minus(plus(times(weight, terms.energy(features, summed)), *stretches), own)
 
 
 def program(layout: Layout, names: tuple[str, ...], summed: tuple[str, ...], dense: bool) -> Program | None:
     """Its places are those of the position, the gradient and the potential. None where no tape suits."""
     key = "landscape", names, summed, dense
     if key not in layout.derived:
-        layers, found = [layout.spec.layers[name] for name in names], None
-        size = sum(layer.size for layer in layers)
-        position, factor = expr.leaf("feature", STATE, (size,)), given("factor", size)
+        size, found = sum(layout.spec.layers[name].size for name in names), None
+        position = expr.leaf("feature", STATE, (size,))
         with contextlib.suppress(ShapeError):
-            if all(layer.unit in ("real", "gaussian", "rectified") for layer in layers):
-                shift = expr.matmul(replace(given("factor", size, size), layers=frozenset()), position) if dense else times(factor, position)
-                total = _potential(layout, names, summed, plus(given("origin", size), shift))
-                slope = expr.node("detach", [gradient(total, STATE, (size,))], (size,))
-                found = assemble([[slope], [total]], [position], {STATE, GIVEN})
+            total = _potential(layout, names, summed, displaced(given("origin", size), position, dense))
+            found = assemble([[symbolic.detach(gradient(total, STATE, (size,)))], [total]], [position], {STATE, GIVEN})
         layout.derived[key] = found
     result: Program | None = layout.derived[key]
     return result
@@ -105,8 +134,7 @@ class Taped(Landscape):
         if found is None:
             return super().fly(origin, factor, gait, generator)
         whole = loaded(found, self.state, self.given | {"origin": origin, "factor": factor})
-        position, slope, potential = found.places.values()
-        places = leapfrog.Places(position, slope, potential, found.ends[0], found.memory, origin.shape[1])
+        places = leapfrog.Places(*found.places.values(), 0, *found.ends, found.memory, origin.shape[1])
         gait = gait._replace(log_step=float(gait.log_step))
         key = ops.new_key(generator) if gait.turns else 0
         ends, tallies = leapfrog.glide(whole, places, gait, len(origin), sum(found.work), key)

@@ -34,6 +34,13 @@ def can_tile(layout: Layout) -> bool:
     return simple and bool(layers) and all(block.kernel == "gibbs" for block in layout.blocks)
 
 
+def counts_are_few(layout: Layout, values: Mapping[str, Any]) -> bool:
+    """A tape draws a multinomial one count at a time; torch's time does not grow with the total."""
+    layers = [layer for layer in map(layout.spec.layers.__getitem__, layout.free) if layer.total]
+    totals = (values[layer.total].max() if isinstance(layer.total, str) else layer.total for layer in layers)
+    return all(total <= 1000 + 4 * layer.size for layer, total in zip(layers, totals, strict=True))
+
+
 def invariants(roots: Sequence[Expr]) -> list[Expr]:
     """What a sweep reads that no sweep changes, to be computed before the first."""
     changing = in_order(roots, lambda x: STATE in x.layers)
@@ -56,19 +63,26 @@ class _Sweeps(NamedTuple):
 
 def _assembled(layout: Layout, layers: list[Layer], masked: frozenset[str], annealed: bool) -> _Sweeps | None:
     """`annealed` adds a reference, a beta for each sweep, and the fall in `Target.gap` that each sweep brings."""
-    from energyql.ops.rounds import Route
+    from energyql.ops.rounds import STILL
 
     names, beta = [layer.name for layer in layers], expr.leaf("feature", STATE, ())
-    terms, old = symbolic.Terms(layout.spec, layout.curved(tuple(names)), names), [expr.leaf("feature", STATE, n.feature_shape) for n in layers]
+    terms, old = (
+        symbolic.Terms(layout.spec, layout.curved(tuple(names)), names),
+        [expr.leaf("feature", STATE, n.feature_shape) for n in layers],
+    )
     features, falls = dict(zip(names, old, strict=True)), []
     for layer, before in zip(layers, old, strict=True):
-        natural = symbolic.tilt(symbolic.given_natural(layer, "natural"), times(given("coldness"), terms.field(layer, features)))
+        natural = symbolic.tilt(
+            symbolic.given_natural(layer, "natural"), times(given("coldness"), terms.field(layer, features))
+        )
         if annealed:
             reference = symbolic.given_natural(layer, "reference")
             excess = tuple(map(minus, natural, reference))
             natural = tuple(plus(times(eta, beta), base) for eta, base in zip(excess, reference, strict=True))
-        drawn = symbolic.draw(layer, natural, before)
+        drawn = terms.draw(layer, natural, features, before)
         if layer.name in masked:
+            if layer.total:
+                return None
             drawn = symbolic.choice(given(f"free/{layer.name}", *layer.feature_shape), drawn, before)
         features[layer.name] = drawn
         if annealed:
@@ -79,10 +93,11 @@ def _assembled(layout: Layout, layers: list[Layer], masked: frozenset[str], anne
     program = assemble([first + invariants(new + fall), new + fall, last], [*old, beta], {STATE, GIVEN})
     if program is None:
         return None
-    carried = moves(program, first, old), moves(program, new, old), moves(program, last)
     start, sweep, end = program.ends
-    places = (program.places[beta], program.places[fall[0]]) if annealed else (-1, -1)
-    return _Sweeps(program, Route(start, sweep, end, 0, *carried, *places))
+    route = STILL._replace(start=start, sweep=sweep, end=end, results=moves(program, last))
+    route = route._replace(first=moves(program, first, old), again=moves(program, new, old))
+    route = route._replace(beta=program.places[beta], fall=program.places[fall[0]]) if annealed else route
+    return _Sweeps(program, route)
 
 
 class TiledGibbs(TunedGibbs):
@@ -112,7 +127,9 @@ class TiledGibbs(TunedGibbs):
             natural = [scaled(eta, target.coldness) for eta in target.natural(state, name, skip=self.inner)]
             values |= {f"natural/{name}/{number}": eta for number, eta in enumerate(natural)}
             if annealed:
-                reference = target.reference[name] if target.reference else [torch.zeros_like(eta[:1]) for eta in natural]
+                reference = (
+                    target.reference[name] if target.reference else [torch.zeros_like(eta[:1]) for eta in natural]
+                )
                 values |= {f"reference/{name}/{number}": eta for number, eta in enumerate(reference)}
             if name in target.masks:
                 values[f"free/{name}"] = align(target.masks[name], natural[0]).expand(-1, *natural[0].shape[1:])
@@ -126,7 +143,7 @@ class TiledGibbs(TunedGibbs):
         )
         program, work = found.program, found.program.work[0] + steps * found.program.work[1]
         tape, route = loaded(program, state, values), found.route._replace(steps=steps)
-        rounds.rounds(tape, route, rows, rounds.NO_LEARNING, program.memory, work, ops.new_key(generator), 0)
+        rounds.rounds(tape, route, rows, program.memory, work, ops.new_key(generator))
         falls += rows.falls[:, : falls.shape[1]]
         drawn = {}
         for layer, part in zip(self.kinds, torch.from_numpy(rows.out).split(sizes, 1), strict=True):
@@ -136,30 +153,37 @@ class TiledGibbs(TunedGibbs):
         return state.replace(drawn)
 
 
-def tiled_kernel(target: Target) -> TiledGibbs | None:
+def tiled_kernel(target: Target, state: State) -> TiledGibbs | None:
     """One compiled kernel for the whole sweep. A single block is one draw, which torch makes as quickly."""
     layout = target.layout
     if "tiled" not in layout.derived:
         layout.derived["tiled"] = TiledGibbs(layout) if can_tile(layout) and len(layout.blocks) > 1 else None
     kernel: TiledGibbs | None = layout.derived["tiled"]
-    return kernel if kernel and kernel.sweeps(target.masks, True) else None
+    return kernel if kernel and counts_are_few(layout, state) and kernel.sweeps(target.masks, True) else None
 
 
 def _means_program(layout: Layout, names: tuple[str, ...]) -> tuple[Program, Any] | None:
-    from energyql.ops.rounds import NO_MOVES, Route
+    from energyql.ops.rounds import STILL
 
     others = [layer for layer in layout.spec.layers.values() if layer.name not in layout.free]
-    terms, features = symbolic.Terms(layout.spec, layout.terms, layout.spec.layers), {n.name: given(n.name, *n.feature_shape) for n in others}
+    terms, features = (
+        symbolic.Terms(layout.spec, layout.terms, layout.spec.layers),
+        {n.name: given(n.name, *n.feature_shape) for n in others},
+    )
     layers = [layout.spec.layers[name] for name in names]
     means = [symbolic.mean(n, symbolic.tilt(symbolic.own_natural(n), terms.field(n, features))) for n in layers]
     program = assemble([means], [], {GIVEN})
-    return program and (program, Route(0, 0, program.ends[0], 0, NO_MOVES, NO_MOVES, moves(program, means), -1, -1))
+    if program is None:
+        return None
+    return program, STILL._replace(end=program.ends[0], results=moves(program, means))
 
 
 def tiled_means(target: Target, state: State, names: tuple[str, ...]) -> dict[str, Tensor] | None:
     """The mean features of those layers, if the target is one block with no held cells, and a tape is worth it."""
     layout, key = target.layout, ("means", names)
-    worthwhile = state.rows >= _FEWEST_ROWS and not torch.is_grad_enabled() and ops.tuned(state.like.device, state.like.dtype)
+    worthwhile = (
+        state.rows >= _FEWEST_ROWS and not torch.is_grad_enabled() and ops.tuned(state.like.device, state.like.dtype)
+    )
     if not (worthwhile and names and {*names} <= {*layout.summed} == {*layout.free} and not target.masks):
         return None
     if key not in layout.derived:
@@ -174,5 +198,8 @@ def tiled_means(target: Target, state: State, names: tuple[str, ...]) -> dict[st
     out = torch.empty(state.rows, sum(x.size for x in shapes), dtype=torch.float32)
     rows = rounds.NO_ROWS._replace(index=np.zeros((1, state.rows), np.int64), out=out.numpy())
     tape = loaded(program, state, {x.data: state.feature(x.data) for x, _ in program.inputs if x.op == "given"})
-    rounds.rounds(tape, route, rows, rounds.NO_LEARNING, program.memory, program.work[0], 0, 0)
-    return {x.data: part.reshape(-1, *x.shape) for x, part in zip(shapes, out.split([x.size for x in shapes], 1), strict=True)}
+    rounds.rounds(tape, route, rows, program.memory, program.work[0])
+    return {
+        x.data: part.reshape(-1, *x.shape)
+        for x, part in zip(shapes, out.split([x.size for x in shapes], 1), strict=True)
+    }

@@ -19,7 +19,9 @@ from energyql.training.task import Knobs, Task
 Move = Callable[[Target, State], State]
 
 # After the first updates a net changes slowly, and its sampler is adapted only now and then.
-_ALWAYS_ADAPT, _ADAPT_EVERY = 32, 5
+_ALWAYS_ADAPT, _ADAPT_EVERY = 32, 4
+# On a tape, only every so many updates adapt, jump and check the guards.
+TENDED_EVERY = 16
 # Updates between surveys of the modes, which give parallel tempering its references.
 _SURVEY_EVERY = 64
 _RESERVOIR, _WEIGH_EVERY = 8192, 16
@@ -28,12 +30,16 @@ _RESERVOIR, _WEIGH_EVERY = 8192, 16
 _FREEZE_BELOW, _RETREAT_BELOW = 0.3, 0.1
 
 
+def tended(update: int) -> bool:
+    return update < _ALWAYS_ADAPT or update % TENDED_EVERY == 0
+
+
 def _kept(target: Target, state: State) -> dict[str, Tensor]:
     """What a chain must remember: a sweep redraws the summed block first."""
     return {name: state[name] for name in target.layout.free if name not in target.layout.summed}
 
 
-def _sweep(task: Task, key: str, target: Target, state: State) -> Sweep:
+def stored_sweep(task: Task, key: str, target: Target, state: State) -> Sweep:
     """A sweep whose step sizes live in the store."""
     if (key, target.layout) not in task.sweeps:
         chosen = not task.energy.spec.kernels.keys().isdisjoint(target.layout.sliding)
@@ -55,7 +61,7 @@ def _keep_aux(task: Task, key: str, sweep: Sweep) -> None:
 
 
 def advanced(task: Task, key: str, target: Target, state: State, steps: int) -> State:
-    sweep = _sweep(task, key, target, state)
+    sweep = stored_sweep(task, key, target, state)
     adapt = task.update < _ALWAYS_ADAPT or task.update % _ADAPT_EVERY == 0 or not target.layout.neural
     state = sweep.run(replace(target, adapt=adapt), state, steps)
     if adapt:
@@ -101,12 +107,21 @@ def row_tables(task: Task, key: str, target: Target, state: State) -> tuple[Tens
     for name, value in _kept(target, state).items():
         if f"{key}/of/{name}" not in task.store:
             small = (layer := task.energy.spec.layers[name]).switch and layer.width < 128
-            task.store[f"{key}/of/{name}"] = value.new_zeros(rows, *value.shape[1:], dtype=torch.int8 if small else None)
+            task.store[f"{key}/of/{name}"] = value.new_zeros(
+                rows, *value.shape[1:], dtype=torch.int8 if small else None
+            )
     return task.store[f"{key}/seen"], {name: task.store[f"{key}/of/{name}"] for name in _kept(target, state)}
 
 
 def per_row(
-    task: Task, key: str, rows: Tensor, target: Target, state: State, start: Mapping[str, Tensor], steps: int, first: Move | None = None
+    task: Task,
+    key: str,
+    rows: Tensor,
+    target: Target,
+    state: State,
+    start: Mapping[str, Tensor],
+    steps: int,
+    first: Move | None = None,
 ) -> State:
     """Advance each row's own chain. A row that is new starts at `start`, and gets more sweeps."""
     seen, tables = row_tables(task, key, target, state)
@@ -137,7 +152,7 @@ def _surveyed(task: Task, target: Target, top: State, sweep: Sweep) -> Mixture:
 
 def parallel_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:
     target, state = recalled(task, "ladder/rungs", tempering.RUNGS * task.chains)
-    top, sweep = torch.arange(state.rows - task.chains, state.rows), _sweep(task, "chains", target, state)
+    top, sweep = torch.arange(state.rows - task.chains, state.rows), stored_sweep(task, "chains", target, state)
     if update % _SURVEY_EVERY == 0 or "ladder/betas" not in task.store:
         for name, natural in _surveyed(task, target, state.select(top), sweep).naturals.items():
             task.store[f"ladder/reference/{name}"] = torch.stack(natural)
@@ -162,7 +177,7 @@ def _freeze(task: Task, target: Target, reservoir: State) -> None:
 def trajectory_tempered(task: Task, knobs: Knobs, update: int) -> tuple[Target, State]:
     """Chains swap with a reservoir of samples from the last frozen copy (Béreux et al. 2025)."""
     target, reservoir = recalled(task, "frozen/reservoir", _RESERVOIR)
-    sweep = _sweep(task, "chains", target, reservoir)
+    sweep = stored_sweep(task, "chains", target, reservoir)
     if "frozen/rate" not in task.store:
         reservoir = equilibrated(target, reservoir.select(torch.arange(1)), _RESERVOIR, task.generator, [reservoir])
         _freeze(task, target, reservoir)

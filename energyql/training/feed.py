@@ -19,7 +19,9 @@ class Feed:
         self.task, distinct = task, {id(column.cells): column.cells for column in task.data.columns.values()}
         self.cells = list(distinct.values())
         *starts, self.width = np.cumsum([0, *(cells.shape[1] for cells in self.cells)]).tolist()
-        self.starts = {name: starts[list(distinct).index(id(column.cells))] for name, column in task.data.columns.items()}
+        self.starts = {
+            name: starts[list(distinct).index(id(column.cells))] for name, column in task.data.columns.items()
+        }
 
     @property
     def key(self) -> int:

@@ -1,7 +1,6 @@
 """A whole run of `fit`: its stages in turn, and what is needed to resume it."""
 
 import math
-import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -294,10 +293,10 @@ class Run:
                     return
             trained.append((shallow, dict(base.params)))
             if number < len(shallows) - 1:
-                began, generator = time.perf_counter(), torch.Generator(base.like.device).manual_seed(number)
+                began, generator = ops.clock(), torch.Generator(base.like.device).manual_seed(number)
                 data = pretrain.with_posterior(shallow, base, data, generator)
                 valid = valid and pretrain.with_posterior(shallow, base, valid, generator)
-                self.progress.seconds += 0 if self.progress.position else self.group.most(time.perf_counter() - began)
+                self.progress.seconds += 0 if self.progress.position else self.group.most(ops.clock() - began)
         if trained and not self.progress.position and self.progress.stage == len(trained):
             params, upward = pretrain.assembled(trained, deep_kind(self.base.energy.structure) == "dbn")
             self._set({name: value for name, value in params.items() if name not in self.frozen})

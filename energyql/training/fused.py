@@ -15,7 +15,7 @@ from energyql.energy.state import State
 from energyql.energy.target import conditioned
 from energyql.evaluation.variational import ITERATIONS
 from energyql.language.spec import Coupling
-from energyql.planning.depth import upward_order
+from energyql.planning.depth import heard, upward_order
 from energyql.planning.plan import REFINING
 from energyql.planning.terms import Bias
 from energyql.sampling.tuned import from_cells, low_value, to_cells
@@ -85,8 +85,7 @@ class Fused:
 
         sources, known = np.array([(-1, 1, 0, 1)] * len(self.names), phases.SOURCE), set(task.data.columns)
         for name in upward_order(posterior):
-            neighbours = layout.neighbours[name]
-            sources[number(name)]["boost"] = len(neighbours) / max(1, len(neighbours & known))
+            sources[number(name)]["boost"] = heard(posterior, name, known)[1]
             known.add(name)
         self.feed, coupled = Feed(task), any(posterior.neighbours.values())
         for name, column in task.data.columns.items():

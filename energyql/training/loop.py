@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable, Collection
 from dataclasses import asdict, astuple, replace
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from energyql import ops
 from energyql.errors import InfinitePartitionError, TrainingError
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import Dataset
@@ -20,11 +20,10 @@ from energyql.training.chains import LostTheLadderError
 from energyql.training.dropped import SparseObjective
 from energyql.training.em import Em
 from energyql.training.monitor import Score
-from energyql.training.objective import Objective
 from energyql.training.recorded import Recorded, recordable
 from energyql.training.schedule import Budget, Position
 from energyql.training.task import Knobs, Task
-from energyql.training.tiled import tiled_stepper
+from energyql.training.tiled import general_stepper
 
 # Updates between the states that a diverging run goes back to.
 _SNAPSHOT_EVERY = 512
@@ -85,7 +84,7 @@ class Loop:
             elif method in fused.METHODS and fused.fusable(task):
                 stepper = fused.Fused(task)
             else:
-                stepper = tiled_stepper(task, method) or Objective(task)
+                stepper = general_stepper(task, method)
             self._steppers[method] = stepper
         return self._steppers[method]
 
@@ -136,7 +135,7 @@ class Loop:
         # The weights of separated modes swing widely with each step, and settle only in a long tail of tiny rates.
         power = 3 if at.knobs.method == "pt" else 1
         rates = [at.knobs.lr * share**power for share in left if share > 1e-9] or [0.0]
-        began, trouble = time.perf_counter(), None
+        began, trouble = ops.clock(), None
         try:
             self.stepper.advance(at.knobs, self._batches(at.update, len(rates)), rates, at.update)
             if not all(math.isfinite(value.detach().sum()) for value in self.task.params.values()):
@@ -145,9 +144,9 @@ class Loop:
             trouble = str(error)
         except LostTheLadderError:
             trouble = "the model moved too fast for trajectory tempering to follow"
-        spent = self.task.group.most(time.perf_counter() - began)
-        # The first update may compile kernels, which is not training time.
-        at.seconds += min(spent, 0.01) if self._per_update is None else spent
+        spent = self.task.group.most(ops.clock() - began)
+        at.seconds += spent
+        # The first update sets things up, and says little of the pace.
         self._per_update = 0.0 if self._per_update is None else spent / len(rates)
         at.update, at.work = at.update + len(rates), at.work + len(rates) * self._cost()
         if trouble:
@@ -174,7 +173,7 @@ class Loop:
 
     def _score(self, watch: Watch, updates: float) -> Score:
         """Spends about a tenth of the work of that many updates."""
-        began, work = time.perf_counter(), min(_MOST_SCORING, max(5e4, 0.1 * updates * self._cost()))
+        began, work = ops.clock(), min(_MOST_SCORING, max(5e4, 0.1 * updates * self._cost()))
         rows = int(max(200, 80 * self.budget.seconds)) if self.budget.seconds else sys.maxsize
         try:
             found = monitor.score(self.task, watch.train, watch.valid, work, rows)
@@ -183,9 +182,8 @@ class Loop:
             if not self.layout.neural:
                 raise
             found = monitor.IMPROPER
-        # The first scoring may compile kernels, which is not training time.
-        found, spent = Score(*self.task.group.first(*astuple(found))), self.task.group.most(time.perf_counter() - began)
-        self.at.seconds += spent if self.at.best else min(spent, 0.05 * (self.budget.seconds or math.inf))
+        found, spent = Score(*self.task.group.first(*astuple(found))), self.task.group.most(ops.clock() - began)
+        self.at.seconds += spent
         return found
 
     def _adapted(self, watch: Watch, now: Score, kept: bool) -> Knobs:

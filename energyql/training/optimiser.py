@@ -76,7 +76,9 @@ class Optimiser:
         # A column that is constant, or takes a few values, would otherwise shrink its scale without end.
         scales = [name for name in task.learning if name.endswith((".log_scale", ".log_gain"))]
         self.limits = {
-            name: ("min", (value - _LOG_NARROWEST).to(task.like)) if name.endswith("scale") else ("max", (value + 2 * _LOG_NARROWEST).to(task.like))
+            name: ("min", (value - _LOG_NARROWEST).to(task.like))
+            if name.endswith("scale")
+            else ("max", (value + 2 * _LOG_NARROWEST).to(task.like))
             for name, value in from_marginals(task.base(), task.data, scales).items()
         }
 

@@ -78,9 +78,12 @@ def join(device: torch.device) -> Group:
     if not is_shared():
         return Group()
     if not distributed.is_initialized():
+        from torch._C._distributed_c10d import PrefixStore
+        from torch.distributed.rendezvous import rendezvous
+
         # After a restart by torchrun, its store still holds the addresses of the processes that died.
-        store, rank, size = next(distributed.rendezvous("env://"))
-        store = distributed.PrefixStore(f"energyql/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        store, rank, size = next(rendezvous("env://"))
+        store = PrefixStore(f"energyql/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         distributed.init_process_group(

@@ -11,9 +11,9 @@ from torch import Tensor
 from energyql.energy.state import State, align
 from energyql.energy.target import Target, conditioned
 from energyql.io.checkpoint import prefixed, under
+from energyql.ops.gait import AT_REST
 from energyql.sampling.chart import Chart
 from energyql.sampling.kernel import metropolis
-from energyql.sampling.landscape import AT_REST
 from energyql.sampling.sweep import draw_factorised
 from energyql.sampling.taped import landscape
 from energyql.training import chains

@@ -6,9 +6,18 @@ from energyql.energy.state import State
 from energyql.energy.target import conditioned
 from energyql.evaluation import variational
 from energyql.language.spec import Coupling
-from energyql.planning.depth import upward_order
+from energyql.planning.depth import recognised
+from energyql.planning.layout import Layout
 from energyql.training.optimiser import Optimiser, Rate
 from energyql.training.task import Task
+
+
+def corrected(layout: Layout) -> list[str]:
+    """The parameters that the upward pass reads, and learns corrections to."""
+    order = recognised(layout)
+    couplings = [term for name in order for term in layout.touching[name] if isinstance(term, Coupling)]
+    weights = {name for term in couplings if term.layers.isdisjoint(layout.summed) for name in term.weight.params}
+    return [name for name, param in layout.spec.params.items() if param.layer in order or name in weights]
 
 
 def sleep(task: Task, optimiser: Optimiser, dream: State, rate: Rate) -> None:
@@ -19,15 +28,10 @@ def sleep(task: Task, optimiser: Optimiser, dream: State, rate: Rate) -> None:
         base = task.base()
         target = conditioned(base.with_rows({name: dream[name] for name in known}, dream.rows), {})[0]
         dream = base.with_rows(dict(dream), dream.rows)
-    order = [name for name in upward_order(target.layout) if name not in target.layout.summed]
-    couplings = [term for name in order for term in target.layout.touching[name] if isinstance(term, Coupling)]
-    weights = {
-        name for term in couplings if term.layers.isdisjoint(target.layout.summed) for name in term.weight.params
-    }
+    order = recognised(target.layout)
     corrections = {
         name: task.stored(f"recognition/{name}", base.params[name]).detach().requires_grad_()
-        for name, param in spec.params.items()
-        if param.layer in order or name in weights
+        for name in corrected(target.layout)
     }
     reader, total = variational.recognising(dream, corrections), base.like.new_zeros(())
     for name in order:
