@@ -67,7 +67,10 @@ def contrastive():
 
     for name, (net, shape, batch, updates) in NETS.items():
         for k in (1, 10):
-            (ours, sampler), data = both(net, shape), torch.randn(batch * (updates // (1 + k // 4)), *shape)
+            (ours, sampler), data = (
+                both(net, shape),
+                torch.randn(batch * (updates * (5 if updates > 100 else 3) // (1 + k // 10)), *shape),
+            )
             loss, optimiser = (
                 ContrastiveDivergence(sampler.model, sampler, k),
                 torch.optim.Adam(sampler.model.parameters(), 1e-4),

@@ -172,9 +172,9 @@ class Trial:
             return None
         data, rows = {key: self.data[key] for key in kept}, {key: self.flat[key] for key in kept}
         method = "mean_field" if getattr(peer, "deep", self.name == "conv_dbn") else None
-        return repeated(lambda: self.model.infer(data, method=method)), repeated(
-            torch.no_grad()(lambda: peer.infer(rows))
-        )
+        layers = [key for key in spec.modelled if key not in kept]
+        ours = repeated(lambda: self.model.infer(data, layers=layers, method=method))
+        return ours, repeated(torch.no_grad()(lambda: peer.infer(rows)))
 
     def log_likelihood(self):
         """No peer takes the same steps, as the estimate chooses its own; speed.py compares annealing at equal error."""

@@ -153,7 +153,7 @@ def cell_index(
 
 
 def defined(value: Tensor, what: str) -> Tensor:
-    if value.isnan().any():
+    if math.isnan(value.detach().sum()) and value.isnan().any():
         row = int(value.isnan().reshape(len(value), -1).any(1).nonzero()[0])
         raise EnergyQLError(f"{what} is NaN in row {row}: a term is undefined there, or the sum over it is infinite")
     return value

@@ -14,6 +14,7 @@ from energyql.evaluation import exact
 from energyql.evaluation.exact import Masks
 from energyql.evaluation.posterior import Means, posterior_means
 from energyql.evaluation.sparse import Sparse, stored
+from energyql.evaluation.tiled import tiled_means
 from energyql.io.cells import take
 from energyql.io.data import Dataset, unit_values
 from energyql.planning import families
@@ -116,6 +117,9 @@ class Posterior:
     def whole(self, asked: Sequence[str]) -> Means:
         sizes = [(self.spec.readouts.get(name) or self.spec.layers[name].feature).size for name in asked]
         memory.check("the means", 2 * len(self.data) * sum(sizes), self.base.like, "ask for some layers= or cells=")
+        method, _, _, corrections = self.options
+        if means := tiled_means(self.base, self.data, asked, method, corrections):
+            return means
         sparse = self.sparse and self.spec.readouts.keys().isdisjoint(asked)
         if self.sparse and sparse and self.sparse.visible.name not in asked:
             batches = torch.arange(len(self.data)).split(_SPARSE_ROWS)

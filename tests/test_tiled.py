@@ -52,19 +52,25 @@ def data_for(compiled, rows):
 
 DEEP = "visible v: gaussian[5];visible t: binary[19];hidden a: binary[4];hidden b: spin[18];hidden j: categorical(3)[2]"
 DEEP += ";couple v -- a;couple t -- b;couple a, b -- j"
+BELIEF = "visible v: binary[19];hidden a: spin[17];hidden b: binary[6];hidden c: binary[9];couple a -> v;couple b -> a;couple b -- c"
+LABELLED = "visible v: binary[19];visible y: categorical(3);visible s: spin[2];hidden h: binary[18];couple v, y, s -- h"
 NET = "net f = linear(17) | silu | linear(5) | tanh | linear(1)"
 UPDATES = [
     *((text, {"method": method}) for text in MODELS for method in ("cd", "pcd")),
     ("input n: real;visible v: multinomial(n)[21];hidden h: binary[14];couple n, v -- h", {"method": "pcd"}),
     ("input x: binary[3];visible v: binary[19];hidden h: spin[5];couple x, v -- h", {"method": "cd"}),
+    (
+        "visible s: spin[3, 4];visible c: categorical(3)[3];hidden h: binary[2];couple s -- s: edges([[0, 1], [1, 2], [0, 2], [5, 11]]);couple c -- c: edges([[0, 1]]);couple s, c -- h",
+        {"method": "pcd"},
+    ),
     *((DEEP, {"method": "pcd", "posterior": kind}) for kind in (None, "mean_field")),
     (
-        "visible v: binary[19];hidden a: spin[17];hidden b: binary[6];hidden c: binary[9];couple a -> v;couple b -> a;couple b -- c",
+        BELIEF,
         {"method": "pcd"},
     ),
     *(
         (
-            "visible v: binary[19];visible y: categorical(3);visible s: spin[2];hidden h: binary[18];couple v, y, s -- h",
+            LABELLED,
             {"method": "pcd", "predict": ["y", "s"], "generative": share},
         )
         for share in (0, 0.3)
@@ -146,11 +152,24 @@ def test_the_result_does_not_depend_on_how_updates_fall_into_calls():
     assert torch.equal(*found)
 
 
-@pytest.mark.parametrize("text", MODELS)
-def test_means_are_those_of_the_reference(text, monkeypatch):
+@pytest.mark.parametrize(
+    ("text", "method", "unknown"),
+    [
+        *((text, None, ()) for text in MODELS),
+        (DEEP, "mean_field", ()),
+        (DEEP, "mean_field", ("v",)),
+        (BELIEF, "mean_field", ()),
+        (LABELLED, None, ("y", "s")),
+        (LABELLED.replace("v: binary[19]", "v: spin[19] with range=[-1, 3]"), "exact", ("y",)),
+    ],
+)
+def test_means_are_those_of_the_reference(text, method, unknown, monkeypatch):
     randomise(compiled := model(text), 0.2)
-    data = data_for(compiled, 3001)
-    tuned = compiled.infer(data)
-    assert any(key[0] == "means" and found for key, found in compiled._energy.structure.layout(tuned).derived.items())
+    compiled._learned = {f"recognition/{name}": x.detach().flip(0) for name, x in compiled.params.items()}
+    data = {name: rows for name, rows in data_for(compiled, 301).items() if name not in unknown}
+    data |= {"v": 1.5 * data["v"] + 0.5} if "range" in text else {}
+    tuned = compiled.infer(data, method=method)
+    layout = compiled._energy.structure.layout(tuned, ())
+    assert any(key[0] == "means" and found for key, found in layout.derived.items())
     monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
-    assert all(torch.allclose(tuned[name], mean, atol=2e-4) for name, mean in compiled.infer(data).items())
+    assert all(torch.allclose(tuned[n], mean, atol=2e-4) for n, mean in compiled.infer(data, method=method).items())

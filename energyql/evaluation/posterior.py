@@ -15,7 +15,6 @@ from energyql.planning.depth import is_belief_network
 from energyql.sampling.annealing import Annealer
 from energyql.sampling.equilibrium import mixing_sweeps, warn_unmixed
 from energyql.sampling.sweep import Sweep, draw_children, draw_factorised, from_parents
-from energyql.sampling.tiled import tiled_means
 
 METHODS = ("exact", "sampled", "mean_field")
 Means = dict[str, Tensor]
@@ -96,12 +95,8 @@ def posterior_means(
     for rows, part, missing in exact.by_pattern(state, masks):
         target, full = conditioned(part, missing, keep=wanted)
         plan = exact.affordable(target, total_rows, exact.AFFORDABLE + (4 if method == "exact" else -2))
-        means = (
-            tiled_means(target, full, tuple(n for n in wanted if n not in part or n in missing))
-            if method != "sampled"
-            else None
-        )
-        if means is None and plan and method in (None, "exact"):
+        means = None
+        if plan and method in (None, "exact"):
             # Strongly correlated Gaussians need the precision.
             means = exact.summed_out(target, exact.in_double(full) if plan.gaussian else full, plan, wanted)[1]
         # Mean field, which a forward pass would fall back on, is wrong for such layers.

@@ -19,6 +19,8 @@ from energyql.planning.families import Bipartite
 # Numbers gathered at once, so that they stay in cache.
 _CHUNK = 2**19
 _MOST_LISTED = 64
+# Above this share of all cells, one dense product is quicker than a gather for each.
+_DENSE = 0.02
 
 
 class Stored(NamedTuple):
@@ -94,7 +96,10 @@ class Sparse:
     def given(self, hidden: Tensor, rows: Tensor, units: Tensor, unit: Unit) -> Natural:
         """Those cells' natural parameters, given each row's hidden features."""
         table, hidden = self.weight.view(-1, self.width, self.weight.shape[1]), hidden.flatten(1)
-        field = torch.cat([(table[some] * hidden[own, None]).sum(2) for own, some in self._pieces(rows, units)])
+        if len(rows) > _DENSE * len(hidden) * len(table):
+            field = (hidden @ self.weight.T).view(-1, self.width).index_select(0, rows * len(table) + units)
+        else:
+            field = torch.cat([(table[some] * hidden[own, None]).sum(2) for own, some in self._pieces(rows, units)])
         return unit.tilt(unit.natural(), field.view(len(rows), *unit.layer.feature_shape))
 
     def predicted(self, posterior: Natural, rows: Tensor, units: Tensor) -> Tensor:

@@ -2,15 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from energyql.language import expr
 from energyql.language.expr import REARRANGING, Array, Expr
 from energyql.ops.rewrites import in_pairs, weight_of
 from energyql.planning.derivative import adjoints, in_order, rebuilt
-from energyql.planning.symbolic import GIVEN, RANDOM, STATE, special
+from energyql.planning.symbolic import GIVEN, merged, special
 
 
 def places(x: Expr) -> tuple[str, Array] | None:
@@ -21,19 +18,9 @@ def places(x: Expr) -> tuple[str, Array] | None:
     return inner and (inner[0], expr.rearranged(x, inner[1][..., None])[..., 0])
 
 
-def _merged(roots: Sequence[Expr]) -> list[Expr]:
-    """With one node for each value. What depends on the chains' state has another value each time it is computed."""
-    new, known = dict[Expr, Expr](), dict[Any, Expr]()
-    for x in in_order(roots, lambda x: bool(x.args or x.params)):
-        own = rebuilt(x, [new.get(arg, arg) for arg in x.args])
-        key = own.op, own.args, own.shape, id(own.data) if isinstance(own.data, np.ndarray) else own.data
-        new[x] = own if STATE in x.layers or x.op in RANDOM else known.setdefault(key, own)
-    return [new.get(root, root) for root in roots]
-
-
 def exposed(roots: Sequence[Expr], learning: Collection[str]) -> list[Expr]:
     """With products in pairs, and learned parameters computed with on the tape wherever they are not a weight."""
-    roots, paired, new = _merged(roots), dict[Expr, Expr](), dict[Expr, Expr]()
+    roots, paired, new = merged(roots), dict[Expr, Expr](), dict[Expr, Expr]()
     for x in in_order(roots, lambda x: bool(x.args)):
         paired[x] = in_pairs(rebuilt(x, [paired.get(arg, arg) for arg in x.args]))
     roots = [paired.get(root, root) for root in roots]

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from energyql.language import expr
 from energyql.language.expr import Expr, Shape, ShapeError
 from energyql.language.spec import Layer, Spec, Term
-from energyql.planning.derivative import gradient, spelled_out, substituted
+from energyql.planning.derivative import gradient, in_order, rebuilt, spelled_out, substituted
 from energyql.planning.terms import Bias, Normaliser
 
 # Stand-in layers, with names that no layer of a model can have: for what chains carry, and for what a caller supplies.
@@ -53,6 +54,16 @@ def special(op: str, shape: Shape, *args: Expr) -> Expr:
 
 def detach(x: Expr) -> Expr:
     return special("detach", x.shape, x)
+
+
+def merged(roots: Sequence[Expr]) -> list[Expr]:
+    """With one node for each value. What depends on the chains' state has another value each time it is computed."""
+    new, known = dict[Expr, Expr](), dict[Any, Expr]()
+    for x in in_order(roots, lambda x: bool(x.args or x.params)):
+        own = rebuilt(x, [new.get(arg, arg) for arg in x.args])
+        key = own.op, own.args, own.shape, id(own.data) if isinstance(own.data, np.ndarray) else own.data
+        new[x] = own if STATE in x.layers or x.op in RANDOM else known.setdefault(key, own)
+    return [new.get(root, root) for root in roots]
 
 
 def _parameter(layer: Layer, short: str) -> Expr:

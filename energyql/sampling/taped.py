@@ -50,7 +50,7 @@ def loaded(program: Program, state: State, values: Mapping[str, Tensor]) -> Any:
         program.tables,
         weights,
         np.array(inputs, INPUT),
-        np.concatenate(parts, axis=None, dtype=np.float32),
+        np.concatenate([*parts, np.zeros(1)], axis=None, dtype=np.float32),
     )
 
 
@@ -134,7 +134,8 @@ class Taped(Landscape):
         if found is None:
             return super().fly(origin, factor, gait, generator)
         whole = loaded(found, self.state, self.given | {"origin": origin, "factor": factor})
-        places = leapfrog.Places(*found.places.values(), 0, *found.ends, found.memory, origin.shape[1])
+        (position, slope, potential), (to_gradient, last) = found.places.values(), found.ends
+        places = leapfrog.Places(position, slope, potential, 0, to_gradient, last, found.memory, origin.shape[1])
         gait = gait._replace(log_step=float(gait.log_step))
         key = ops.new_key(generator) if gait.turns else 0
         ends, tallies = leapfrog.glide(whole, places, gait, len(origin), sum(found.work), key)

@@ -14,7 +14,7 @@ from energyql.energy.target import Target
 from energyql.energy.terms import scaled
 from energyql.language import expr
 from energyql.language.expr import Expr, ShapeError
-from energyql.language.spec import Layer
+from energyql.language.spec import Coupling, Layer
 from energyql.ops.assembler import LANES
 from energyql.ops.program import Program, assemble
 from energyql.planning import symbolic
@@ -24,20 +24,25 @@ from energyql.planning.symbolic import GIVEN, STATE, given, minus, plus, times
 from energyql.sampling.taped import loaded
 from energyql.sampling.tuned import TunedGibbs
 
-# For fewer rows, packing the weights takes longer than torch's product.
-_FEWEST_ROWS = 200
 
+def can_tile(layout: Layout, colours: int = 0) -> bool:
+    """Whether a tape can draw each free layer: all at once, or in at most that many colours."""
 
-def can_tile(layout: Layout) -> bool:
-    layers = [layout.spec.layers[name] for name in layout.free]
-    simple = all(layer.unit in symbolic.UNITS and not layout.curved((layer.name,)) for layer in layers)
-    return simple and bool(layers) and all(block.kernel == "gibbs" for block in layout.blocks)
+    def simple(name: str) -> bool:
+        layer, own = layout.spec.layers[name], layout.scheme(name).colours
+        joined = layer.switch and own is not None and own.max() < colours
+        joined = joined and all(isinstance(term, Coupling) for term in layout.curved((name,)))
+        return layer.unit in symbolic.UNITS and (joined or not layout.curved((name,)))
+
+    return (
+        bool(layout.free) and all(block.kernel == "gibbs" for block in layout.blocks) and all(map(simple, layout.free))
+    )
 
 
 def counts_are_few(layout: Layout, values: Mapping[str, Any]) -> bool:
     """A tape draws a multinomial one count at a time; torch's time does not grow with the total."""
     layers = [layer for layer in map(layout.spec.layers.__getitem__, layout.free) if layer.total]
-    totals = (values[layer.total].max() if isinstance(layer.total, str) else layer.total for layer in layers)
+    totals = (values[layer.total].max() if isinstance(layer.total, str) else layer.total or 0 for layer in layers)
     return all(total <= 1000 + 4 * layer.size for layer, total in zip(layers, totals, strict=True))
 
 
@@ -160,46 +165,3 @@ def tiled_kernel(target: Target, state: State) -> TiledGibbs | None:
         layout.derived["tiled"] = TiledGibbs(layout) if can_tile(layout) and len(layout.blocks) > 1 else None
     kernel: TiledGibbs | None = layout.derived["tiled"]
     return kernel if kernel and counts_are_few(layout, state) and kernel.sweeps(target.masks, True) else None
-
-
-def _means_program(layout: Layout, names: tuple[str, ...]) -> tuple[Program, Any] | None:
-    from energyql.ops.rounds import STILL
-
-    others = [layer for layer in layout.spec.layers.values() if layer.name not in layout.free]
-    terms, features = (
-        symbolic.Terms(layout.spec, layout.terms, layout.spec.layers),
-        {n.name: given(n.name, *n.feature_shape) for n in others},
-    )
-    layers = [layout.spec.layers[name] for name in names]
-    means = [symbolic.mean(n, symbolic.tilt(symbolic.own_natural(n), terms.field(n, features))) for n in layers]
-    program = assemble([means], [], {GIVEN})
-    if program is None:
-        return None
-    return program, STILL._replace(end=program.ends[0], results=moves(program, means))
-
-
-def tiled_means(target: Target, state: State, names: tuple[str, ...]) -> dict[str, Tensor] | None:
-    """The mean features of those layers, if the target is one block with no held cells, and a tape is worth it."""
-    layout, key = target.layout, ("means", names)
-    worthwhile = (
-        state.rows >= _FEWEST_ROWS and not torch.is_grad_enabled() and ops.tuned(state.like.device, state.like.dtype)
-    )
-    if not (worthwhile and names and {*names} <= {*layout.summed} == {*layout.free} and not target.masks):
-        return None
-    if key not in layout.derived:
-        layout.derived[key] = None
-        with contextlib.suppress(ShapeError):
-            layout.derived[key] = _means_program(layout, names) if can_tile(layout) else None
-    if layout.derived[key] is None:
-        return None
-    from energyql.ops import rounds
-
-    (program, route), shapes = layout.derived[key], [layout.spec.layers[name].feature for name in names]
-    out = torch.empty(state.rows, sum(x.size for x in shapes), dtype=torch.float32)
-    rows = rounds.NO_ROWS._replace(index=np.zeros((1, state.rows), np.int64), out=out.numpy())
-    tape = loaded(program, state, {x.data: state.feature(x.data) for x, _ in program.inputs if x.op == "given"})
-    rounds.rounds(tape, route, rows, program.memory, program.work[0])
-    return {
-        x.data: part.reshape(-1, *x.shape)
-        for x, part in zip(shapes, out.split([x.size for x in shapes], 1), strict=True)
-    }

@@ -14,13 +14,13 @@ from energyql.energy.expressions import evaluate
 from energyql.energy.state import State
 from energyql.energy.target import conditioned
 from energyql.evaluation.variational import ITERATIONS
+from energyql.io.feed import Feed
 from energyql.language.spec import Coupling
 from energyql.planning.depth import heard, upward_order
 from energyql.planning.plan import REFINING
 from energyql.planning.terms import Bias
 from energyql.sampling.tuned import from_cells, low_value, to_cells
 from energyql.training import chains
-from energyql.training.feed import Feed
 from energyql.training.optimiser import (
     EPSILON,
     MOMENTUM,
@@ -87,7 +87,7 @@ class Fused:
         for name in upward_order(posterior):
             sources[number(name)]["boost"] = heard(posterior, name, known)[1]
             known.add(name)
-        self.feed, coupled = Feed(task), any(posterior.neighbours.values())
+        self.feed, coupled = Feed(task.data), any(posterior.neighbours.values())
         for name, column in task.data.columns.items():
             sources[number(name)] = self.feed.starts[name], column.scale, column.shift, 1
         self.recipe = phases.Recipe(
@@ -189,8 +189,8 @@ class Fused:
         work, scratch = self.buffers[rows, pieces]
         weights, schedule = task.batch_weights(batches).numpy(), np.array(effective_rates(task, first, rates))
         recipe = self.recipe._replace(steps=knobs.steps, restart=restart)
-        for span, small, real, index in self.feed.runs(batches):
-            data, key = phases.Data(small, real, index, weights[span], schedule[span]), self.feed.key
+        for span, small, real, index in self.feed.runs(task.data.index[batches]):
+            data, key = phases.Data(small, real, index, weights[span], schedule[span]), task.key
             with threads.pool(pieces) as shared:
                 update.train(network.net, work, recipe, data, learned, scratch, key, first + span.start, shared)
         self._store(learned, state, fields)

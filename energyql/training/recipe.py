@@ -1,14 +1,12 @@
 """A whole update as a program for a tape, for the models and methods that one can take."""
 
 import contextlib
-import math
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from energyql import ops
 from energyql.energy.proper import Properness
 from energyql.evaluation.variational import ITERATIONS
+from energyql.io.feed import read, reading
 from energyql.language import expr
 from energyql.language.expr import Expr, ShapeError
 from energyql.language.spec import Layer
@@ -20,17 +18,17 @@ from energyql.planning.derivative import gradient, substituted
 from energyql.planning.layout import Layout
 from energyql.planning.plan import LISTED_IN_TRAINING, REFINING
 from energyql.planning.symbolic import GIVEN, STATE, detach, given, minus, plus, times
+from energyql.planning.written import Features, Phase, Writer, can_list, held
 from energyql.sampling import taped
 from energyql.sampling.metric import LARGEST_DENSE
 from energyql.sampling.tiled import can_tile, counts_are_few, invariants, moves
 from energyql.training import wake_sleep
 from energyql.training.task import Task
-from energyql.training.written import Features, Phase, Writer, held, read
 
 # A learned parameter that is no product's weight is copied to every lane, so it must be small.
 _LARGEST_SPREAD = 2**17
-# States of the predicted layers that a tape lists.
-_MOST_LABELS = 32
+# A sweep computes every field again for each colour.
+_MOST_COLOURS = 8
 
 
 class Recipe(NamedTuple):
@@ -80,10 +78,10 @@ def _hamiltonian(writer: Writer, layout: Layout, inputs: Features, start: Featur
 class _Update:
     def __init__(self, task: Task, method: str) -> None:
         self.task, self.method, self.spec, structure = task, method, task.energy.spec, task.energy.structure
-        self.writer, self.values = Writer(structure), dict[str, Any]()
+        self.writer = Writer(structure)
         self.layout, self.posterior = structure.layout(self.spec.modelled), structure.layout(self.spec.named("hidden"))
         self.cells = {name: given(name, *column.layer.shape) for name, column in task.data.columns.items()}
-        self.data = {name: read(column, self.cells[name]) for name, column in task.data.columns.items()}
+        self.data = {name: read(column, self.cells[name], True) for name, column in task.data.columns.items()}
         self.weight, self.share = given("'weight"), task.generative if task.predict else 1.0
         chained = self.share and method != "denoising"
         self.kept = [self.spec.layers[n] for n in self.layout.free if chained and n not in self.layout.summed]
@@ -98,7 +96,7 @@ class _Update:
         if kind == "refined" and can_tile(layout):
             return writer.refined(layout, self.data, REFINING, self.weight)
         if kind == "mean_field" and can_tile(layout) and all(self.spec.layers[name].switch for name in layout.free):
-            return writer.mean_field(layout, self.data, ITERATIONS)
+            return writer.phase(layout, writer.mean_field(layout, self.data, ITERATIONS), ())
         raise ShapeError("a tape has no such positive phase")
 
     def _start(self, layer: Layer, stored: Expr) -> Expr:
@@ -154,7 +152,7 @@ class _Update:
             loss = expr.scale(minus(positive.free_energy, phases[1].free_energy), self.share)
             loss = plus(loss, writer.sleep(self.posterior, dream)) if task.positive == "up_down" else loss
         if task.predict:
-            unlabelled, self.values = writer.unlabelled(self.posterior, self.data, task.predict)
+            unlabelled = writer.listed(self.posterior, self.data, task.predict)[0]
             loss = plus(loss, expr.scale(minus(positive.free_energy, unlabelled), 1 - self.share))
         return loss, phases, chains
 
@@ -191,7 +189,7 @@ class _Update:
             places = Places(position, force, potential, start, slope, sweep, 0, chains.old[0].size)
         else:
             route = route._replace(first=moves(program, first, chains.old), again=moves(program, step, chains.old))
-        return Recipe(program, route, places, self.cells, self.stored, self.weight, self.values, corrections)
+        return Recipe(program, route, places, self.cells, self.stored, self.weight, self.writer.values, corrections)
 
 
 def _has_chains_for(task: Task, method: str) -> bool:
@@ -201,11 +199,11 @@ def _has_chains_for(task: Task, method: str) -> bool:
     # Where a small exact sum can replace the chains, the reference takes it.
     exact = plan and (not plan.enumerated or (inputs and plan.log_states <= LISTED_IN_TRAINING))
     gliding = len(kernels) == 1 and layout.sliding and kernels.isdisjoint(task.energy.plugins)
-    totals_held = {n: c.cells for n, c in task.data.columns.items()}
+    cells = {name: column.cells for name, column in task.data.columns.items()}
     return (
         (method == "cd" or (method == "pcd" and not (exact or task.buffer)))
         and (method == "cd" or inputs or task.chains == task.batch_size)
-        and bool(gliding or (can_tile(layout) and counts_are_few(layout, totals_held)))
+        and bool(gliding or (can_tile(layout, _MOST_COLOURS) and counts_are_few(layout, cells)))
         and {*layout.summed} != {*layout.free}
         # Shared chains would be weighed like the rows beside them.
         and (task.data.weights is None or not task.weighs_batches or method == "cd")
@@ -214,13 +212,12 @@ def _has_chains_for(task: Task, method: str) -> bool:
 
 def _suits(task: Task, method: str) -> bool:
     spec, structure = task.energy.spec, task.energy.structure
-    labels, posterior = [spec.layers[name] for name in task.predict], structure.layout(spec.named("hidden"))
+    labels, posterior = task.predict, structure.layout(spec.named("hidden"))
     closed = {*posterior.summed} == {*posterior.free} and (not posterior.free or can_tile(posterior))
-    log_labels = sum(layer.size * math.log(layer.states or 0) if layer.switch else np.inf for layer in labels)
     return (
         ops.tuned(task.like.device, task.like.dtype)
         and ((closed and not labels) if method == "denoising" else _has_chains_for(task, method))
-        and (not labels or (closed and log_labels <= math.log(_MOST_LABELS)))
+        and (not labels or (closed and can_list(spec, labels)))
         and not (task.smoothing or task.data.has_missing or task.group.size > 1)
         and not Properness(task.energy).at_risk
     )
@@ -232,9 +229,8 @@ def recipe_for(task: Task, method: str, centred: list[str]) -> Recipe | None:
         return None
     derived = task.energy.structure.layout(task.energy.spec.modelled).derived
     levels = None if isinstance(task.levels, dict) else len(task.levels)
-    columns = tuple((name, c.scale, c.shift, c.fractional) for name, c in task.data.columns.items())
     choices = method, task.positive, task.generative, task.noise, levels
-    key = "updates", choices, tuple(task.learning), tuple(task.predict), columns
+    key = "updates", choices, tuple(task.learning), tuple(task.predict), reading(task.data)
     if key not in derived:
         derived[key] = None
         with contextlib.suppress(ShapeError):

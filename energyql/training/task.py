@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from energyql import ops
 from energyql.energy.graph import Energy
 from energyql.energy.state import State
 from energyql.io.data import Dataset
@@ -63,6 +64,13 @@ class Task:
 
     def base(self) -> State:
         return self.energy.state(self.params, self.like)
+
+    @property
+    def key(self) -> int:
+        """With an update's number it fixes a compiled kernel's draws, however updates fall into calls."""
+        if "key" not in self.store:
+            self.store["key"] = torch.tensor(ops.new_key(self.generator))
+        return int(self.store["key"])
 
     def rows_swept(self, knobs: Knobs) -> int:
         """About how many times an update passes one row through the model."""

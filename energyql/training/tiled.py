@@ -3,6 +3,7 @@
 It reads and leaves the same store as `Objective`, which is its reference.
 """
 
+import math
 from collections.abc import Mapping
 from itertools import groupby, pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from energyql.energy.expressions import evaluate
 from energyql.energy.target import conditioned
+from energyql.io.feed import Feed
 from energyql.language.expr import Array, Expr
 from energyql.ops import totals
 from energyql.ops.assembler import LANES
@@ -21,7 +23,6 @@ from energyql.ops.instructions import INPUT
 from energyql.planning import symbolic
 from energyql.sampling.hamiltonian import Hamiltonian
 from energyql.training import chains
-from energyql.training.feed import Feed
 from energyql.training.objective import Objective
 from energyql.training.optimiser import EPSILON, MOMENTUM, SECOND_MOMENTUM, effective_rates
 from energyql.training.recipe import Recipe, recipe_for
@@ -43,14 +44,14 @@ class Tiled:
 
     def __init__(self, reference: Objective, recipe: Recipe) -> None:
         self.reference, self.recipe, self.task, program = reference, recipe, reference.task, recipe.program
-        task, optimiser, self.feed = self.task, reference.optimiser, Feed(self.task)
+        task, optimiser, self.feed = self.task, reference.optimiser, Feed(self.task.data)
         self.moments = ("first", "second")[: 1 + (task.optimizer == "adam")]
         self.stepped = {name: task.params[name].shape for name in task.learning}
         self.stepped |= {f"recognition/{name}": task.params[name].shape for name in recipe.corrections}
         centres = {f"centre/{name}": task.energy.spec.layers[name].feature_shape for name in optimiser.centred_layers}
         self.shapes, self.spans, self.size = {**self.stepped, **centres}, dict[str, slice](), 0
         for part in (self.stepped, centres):
-            ends = np.cumsum([self.size, *map(np.prod, part.values())], dtype=np.int64).tolist()
+            ends = np.cumsum([self.size, *map(math.prod, part.values())], dtype=np.int64).tolist()
             self.spans |= {name: slice(*span) for name, span in zip(part, pairwise(ends), strict=True)}
             # Centring reads whole lanes, past the end of a vector.
             self.averages, self.size = self.size, _whole_lanes(ends[-1] + LANES)
@@ -210,11 +211,11 @@ class Tiled:
             out=np.empty((batches.shape[1], starts[-2]), np.float32),
         )
         work = sum(program.work) + (knobs.steps - 1) * sum(program.work[1:3])
-        for span, small, real, index in self.feed.runs(batches):
+        for span, small, real, index in self.feed.runs(task.data.index[batches]):
             some = rows._replace(
                 small=small, real=real, index=index, weight=weights[span], chain_index=chain_index[span].numpy()
             )
             part, turn = learning._replace(rates=schedule[span]), first + span.start
-            rounds.rounds(tape, route, some, program.memory + LANES, work, self.feed.key, turn, part, places, gait)
+            rounds.rounds(tape, route, some, program.memory + LANES, work, task.key, turn, part, places, gait)
         put_back(table)
         torch._foreach_copy_(outside, inside)

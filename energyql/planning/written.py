@@ -1,4 +1,4 @@
-"""The phases of an update as expressions, for a tape to run. `Phases` and `Scores` are their reference."""
+"""Posteriors, sweeps and losses as expressions, for a tape to run. Their versions in torch are the reference."""
 
 import functools
 import itertools
@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from energyql.io.values import Column
 from energyql.language import expr
-from energyql.language.expr import Expr, ShapeError
-from energyql.language.spec import Layer, Term
+from energyql.language.expr import Array, Expr, ShapeError
+from energyql.language.spec import Layer, Spec, Term
 from energyql.planning import depth, symbolic
 from energyql.planning.derivative import gradient, in_order, rebuilt, substituted
 from energyql.planning.layout import Layout, Structure
+from energyql.planning.schemes import log_states
 from energyql.planning.symbolic import detach, given, minus, plus, times
 
 Features = dict[str, Expr]
+
+# log2 of the states that a tape lists.
+_LISTED = 5
 
 
 class Phase(NamedTuple):
@@ -25,12 +28,9 @@ class Phase(NamedTuple):
     features: Features
 
 
-def read(column: Column, cells: Expr) -> Expr:
-    """As `unit_values`, but giving features."""
-    value = plus(expr.scale(cells, column.scale), expr.const(column.shift))
-    value = symbolic.chance(value, cells) if column.fractional else value
-    value = minus(expr.scale(value, 2), symbolic.ONE) if column.layer.unit == "spin" else value
-    return symbolic.feature_of(column.layer, value)
+def can_list(spec: Spec, names: Collection[str]) -> bool:
+    layers = [spec.layers[name] for name in names]
+    return all(layer.switch for layer in layers) and sum(map(log_states, layers)) <= _LISTED
 
 
 def held(layer: Layer, feature: Expr) -> Expr:
@@ -53,6 +53,8 @@ class Writer:
     def __init__(self, structure: Structure) -> None:
         self.structure, self.spec = structure, structure.spec
         self._terms: dict[tuple[Term, ...], symbolic.Terms] = {}
+        # Of the given leaves that it has made.
+        self.values: dict[str, Array] = {}
 
     def terms(self, terms: Collection[Term]) -> symbolic.Terms:
         if (key := tuple(terms)) not in self._terms:
@@ -82,10 +84,14 @@ class Writer:
     def swept(self, layout: Layout, features: Features, anchor: Expr) -> Features:
         features = dict(features)
         for name in (name for block in layout.blocks for name in block.layers):
-            features[name] = self.drawn(name, self.natural(layout.terms, name, features), features, anchor)
+            colours, layer = layout.scheme(name).colours, self.spec.layers[name]
+            for sites in [None] if colours is None else colours == np.unique(colours)[:, None]:
+                new = self.drawn(name, self.natural(layout.terms, name, features), features, anchor)
+                own = None if sites is None else expr.const(sites.reshape(layer.shape + (1,) * layer.categorical))
+                features[name] = symbolic.choice(own, new, features[name]) if own else new
         return features
 
-    def _upward(self, layout: Layout, data: Features) -> tuple[Features, dict[str, symbolic.Natural]]:
+    def _boosted(self, layout: Layout, data: Features) -> tuple[Features, dict[str, symbolic.Natural]]:
         """Mean field's first pass."""
         means, naturals = dict(data), {}
         for name in depth.upward_order(layout):
@@ -94,19 +100,30 @@ class Writer:
             means[name] = symbolic.mean(self.spec.layers[name], naturals[name])
         return means, naturals
 
-    def mean_field(self, layout: Layout, data: Features, iterations: int) -> Phase:
-        means = self._upward(layout, data)[0]
+    def mean_field(self, layout: Layout, data: Features, iterations: int) -> Features:
+        means = self._boosted(layout, data)[0]
         for name in depth.upward_order(layout) * iterations:
             means[name] = symbolic.mean(self.spec.layers[name], self.natural(layout.terms, name, means))
-        return self.phase(layout, data | {name: detach(means[name]) for name in layout.free}, ())
+        return data | {name: detach(means[name]) for name in layout.free}
 
     def refined(self, layout: Layout, data: Features, sweeps: int, anchor: Expr) -> Phase:
-        naturals = self._upward(layout, data)[1]
+        naturals = self._boosted(layout, data)[1]
         features = data | {name: self.drawn(name, natural, data, anchor) for name, natural in naturals.items()}
         for _ in range(sweeps):
             features = self.swept(layout, features, anchor)
         features |= {name: held(self.spec.layers[name], features[name]) for name in layout.free}
         return self.phase(layout, features, layout.summed)
+
+    def upward(self, layout: Layout, data: Features) -> Features:
+        """The means of a belief network's upward pass. It reads each corrected parameter as `recognition/NAME`."""
+        means, leaves = dict(data), {name: layer.feature for name, layer in self.spec.layers.items()}
+        for name in depth.upward_order(layout):
+            exact = name in layout.summed and layout.neighbours[name] <= means.keys()
+            natural = self.natural(layout.terms if exact else depth.recognised_by(layout, name, means), name, leaves)
+            mean = symbolic.mean(self.spec.layers[name], natural)
+            mean = mean if exact else _renamed(mean, "recognition/")
+            (means[name],) = substituted([mean], {("feature", other): x for other, x in means.items()})
+        return means
 
     def _recognition(self, layout: Layout, name: str, below: Features) -> symbolic.Natural:
         """The corrections add to the parameters, so their field adds to the field. Only they get a gradient."""
@@ -143,17 +160,18 @@ class Writer:
             below[name] = dream[name]
         return plus(*parts)
 
-    def unlabelled(self, layout: Layout, data: Features, names: list[str]) -> tuple[Expr, dict[str, np.ndarray]]:
-        """The free energy with those layers summed out by listing their states, and the values of its given leaves."""
-        layers, values, energies = [self.spec.layers[name] for name in names], {}, []
+    def listed(self, layout: Layout, data: Features, names: Collection[str]) -> tuple[Expr, list[Phase]]:
+        """The free energy with those layers summed out too, and the phase at each of their states."""
+        layers, phases = [self.spec.layers[name] for name in names], []
         for states in itertools.product(*(itertools.product(range(n.states or 0), repeat=n.size) for n in layers)):
             features = dict(data)
             for layer, state in zip(layers, map(np.array, states), strict=True):
                 features[layer.name] = given(key := f"'{layer.name}={state}", *layer.feature_shape)
                 spins = 2 * state - 1 if layer.unit == "spin" else state
-                values[key] = np.eye(layer.width)[state] if layer.categorical else spins
-            energies.append(expr.apply("neg", self.phase(layout, features, layout.summed).free_energy))
-        return expr.apply("neg", expr.reduce("logsumexp", expr.concat(energies, 0))), values
+                self.values[key] = np.eye(layer.width)[state] if layer.categorical else spins
+            phases.append(self.phase(layout, features, layout.summed))
+        logits = expr.apply("neg", expr.concat([phase.free_energy for phase in phases], 0))
+        return expr.apply("neg", expr.reduce("logsumexp", logits)), phases
 
     def denoising(self, layout: Layout, data: Features, deviations: Mapping[str, Expr]) -> Expr:
         noises = {name: symbolic.special("normal", data[name].shape, data[name]) for name in deviations}
