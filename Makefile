@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint installed
+.PHONY: demo test lint gpu installed
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,12 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/energyql fmt --check models/*.eqm
+
+# Where there is a GPU, the tests run on it too.
+gpu: .venv/ready
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/pytest -q
+	cd benchmarks && ../$(BIN)/python zoo.py --device cuda --sizes usual huge --calls fit sample
 
 installed: .venv/ready
 	bash .ci/installed

@@ -1,10 +1,9 @@
 """Sweeps and updates through the public API, each beside its peers in the same run.
 
-python benchmarks/speed.py [rbm] [potts] [graphs] [terms] [dbm] [scale]
+python benchmarks/speed.py [rbm] [potts] [graphs] [terms] [dbm] [annealing]
 """
 
-import subprocess
-import sys
+import time
 import typing
 import warnings
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 import typing_extensions
 from common import DATA, compare, run_chosen
+from torch.utils.data import TensorDataset
 
 import energyql as eq
 
@@ -43,6 +43,7 @@ def rbms_updates(machine, data, batch):
 
 
 def rbm():
+    from learnergy.models.bernoulli import RBM as Learnergy
     from rbms.bernoulli_bernoulli.classes import BBRBM
     from sklearn.neural_network import BernoulliRBM
 
@@ -76,6 +77,7 @@ def rbm():
             "ours": lambda: updates(eq.compile_string(RBM.format(*shape) + "couple v -- h"), rows, batch)(),
             "scikit-learn": lambda: BernoulliRBM(hidden, batch_size=batch, n_iter=1).fit(floats.numpy()),
             "rbms": lambda: rbms_updates(BBRBM(*fresh()), floats, batch),
+            "learnergy, CD-1": lambda: Learnergy(*shape).fit(TensorDataset(floats, floats[:, 0]), batch, 1),
             "torch": lambda: by_hand.rbm_updates(floats, *fresh(), batch, len(rows) // batch),
         }
         compare(f"PCD-1 update, {shape[0]} x {hidden}, batch {batch}", contenders, len(rows) // batch)
@@ -176,32 +178,28 @@ def dbm():
     compare("DBM 784-500-1000 update, 10 mean-field rounds, 1 sweep", contenders, 60, "ms")
 
 
-_MEASURED = """
-import time, numpy as np, torch, energyql as eq
-peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
-eq.compile("ising").sample(1, steps=1)
-{}
-"""
+def annealing():
+    """The error in the published RBM's log Z, over eight runs."""
+    from rbms.bernoulli_bernoulli.classes import BBRBM
+    from rbms.partition_function.ais import compute_partition_function_ais
 
+    model = eq.compile("rbm", seed=0)
+    machine = BBRBM(*published(model))
 
-def scale():
-    """Each in a process of its own, for its peak memory as Linux reports it."""
-    lattice = (
-        "before, began = peak(), time.perf_counter(); model = eq.compile('ising', consts=dict(side={0}))\n"
-        "took = time.perf_counter() - began; model.sample(16, steps=10)\n"
-        "print(f'Ising {0} x {0}: compiled in {{took:.2f}} s; 16 chains add {{peak() - before:.0f}} MB')"
-    )
-    training = (
-        f"data = np.load({str(DATA / 'mnist.npz')!r})['x_train']\n"
-        "before = peak(); eq.compile('rbm').fit(data, epochs=2)\n"
-        "print(f'fit on MNIST adds {peak() - before:.0f} MB; a float32 copy is {data.size * 4 / 2**20:.0f} MB')"
-    )
-    for code in (lattice.format(500), lattice.format(1000), training):
-        subprocess.run([sys.executable, "-c", _MEASURED.format(code)], check=True)
+    def tried(name, estimate):
+        began = time.perf_counter()
+        error = np.sqrt(np.mean([(float(estimate()) - 451.28) ** 2 for _ in range(8)]))
+        print(f"| log Z, {name} | {(time.perf_counter() - began) / 8:.2f} s | error {error:.2f} |", flush=True)
+
+    model.log_partition(effort=0.1)
+    for effort in (0.5, 1, 2, 4):
+        tried(f"effort={effort}", lambda: model.log_partition(effort=effort))
+    for steps in (1000, 3000):
+        tried(f"rbms, {steps} steps", lambda: compute_partition_function_ais(100, steps, machine))
 
 
 if __name__ == "__main__":
     # rbms 0.6 asks for Python 3.12, and this is all that it needs of it.
     typing.override = typing_extensions.override
     warnings.simplefilter("ignore", FutureWarning)
-    run_chosen({section.__name__: section for section in (rbm, potts, graphs, terms, dbm, scale)})
+    run_chosen({section.__name__: section for section in (rbm, potts, graphs, terms, dbm, annealing)})

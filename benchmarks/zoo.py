@@ -3,7 +3,7 @@
 python benchmarks/zoo.py [--device cuda] [--sizes small usual large] [--calls fit sample ...] [MODEL...]
 
 Each row has our time, the peer's time over it, and the memory that our call added at its peak. The summary has the
-worse ratio of the untrained and the trained model. With no options, the rows of speed.py and neural.py follow.
+worse ratio of the untrained and the trained model. With no options, speed.py, neural.py and scaling.py follow.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import energyql as eq
 from energyql.language.sources import bundled_models
 
 # Rows in a batch, and chains. `infer` and `log_likelihood` get ten times as many rows.
-SIZES = {"small": 10, "usual": 100, "large": 1000}
+SIZES = {"small": 10, "usual": 100, "large": 1000, "huge": 10_000}
 CALLS = ("compile", "fit", "sample", "infer", "log_likelihood", "command")
 SMALL = {
     "units": 40,
@@ -221,7 +221,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("models", nargs="*")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--sizes", nargs="+", default=list(SIZES))
+    parser.add_argument("--sizes", nargs="+", default=list(SIZES)[:3], choices=SIZES)
     parser.add_argument("--calls", nargs="+", default=CALLS)
     options, ratios = parser.parse_args(), {}
     importing = min(
@@ -257,7 +257,7 @@ def main():
             for call in calls
         )
         print(f"| `{name}` | {' | '.join(cells)} |")
-    for script in [] if sys.argv[1:] else ["speed.py", "neural.py"]:
+    for script in [] if sys.argv[1:] else ["speed.py", "neural.py", "scaling.py"]:
         subprocess.run([sys.executable, Path(__file__).with_name(script)], check=True)
 
 

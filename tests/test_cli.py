@@ -11,7 +11,7 @@ from PIL import Image
 import energyql as eq
 from energyql import cli
 
-CLASSES = 'const n = 2\nvisible v: binary[2, 2]\nvisible y: categorical("dark", "light")\nhidden h: binary[n]\ncouple v, y -- h\n'
+CLASSES = 'const n = 2\nvisible v: binary[2, 2]\nvisible y: categorical("dark", "light")\nhidden h: binary[n]\ncouple v, y -- h\ntrain with method=exact\n'
 
 
 @pytest.fixture

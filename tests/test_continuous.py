@@ -51,9 +51,14 @@ def banana_moments(x):
     return np.stack([x[:, 0], x[:, 0] ** 2, x[:, 1], (x[:, 1] - x[:, 0] ** 2 / 2) ** 2], 1), [0, 4, 2, 1]
 
 
-@pytest.mark.parametrize(("kernel", "steps"), [("hmc", None), ("hmc", 100), ("mala", 3000)])
+@pytest.mark.parametrize(("kernel", "steps"), [("hmc", None), ("hmc", 600), ("mala", 3000)])
 def test_a_banana(kernel, steps):
     assert_mean(*banana_moments(model(f"{BANANA};sample x with kernel={kernel}").sample(4000, steps=steps)["x"]))
+
+
+@pytest.mark.parametrize("seed", [4, 10, 15])
+def test_default_chains_do_not_stop_short_of_a_bananas_tails(seed):
+    assert_mean(*banana_moments(model(BANANA, seed).sample(4000)["x"]))
 
 
 def test_mcmc_runs_pyros_nuts_and_leaves_the_global_generator_alone(monkeypatch):

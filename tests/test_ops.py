@@ -11,7 +11,7 @@ from helpers import all_states, array, assert_distribution, assert_mean, model, 
 
 from energyql import ops
 from energyql.energy.target import conditioned
-from energyql.ops import philox, simd
+from energyql.ops import philox, simd, threads
 from energyql.sampling.modes import own_reference
 from energyql.sampling.sweep import Sweep, draw_factorised
 
@@ -173,3 +173,14 @@ def test_a_forked_child(with_threads):
     expected = _run("rbm").numpy()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         np.testing.assert_array_equal(pool.apply_async(_in_child, ["rbm"]).get(60), expected)
+
+
+def test_threads_give_way_on_a_crowded_machine_and_come_back(monkeypatch):
+    crowding, now = threads._Crowding(), [0.0]
+    monkeypatch.setattr(threads.time, "perf_counter", lambda: now[0])
+    crowding.note(8, 0.1, 0.79)
+    assert crowding.threads(8) == 8
+    crowding.note(8, 0.1, 0.55)
+    assert (crowding.threads(8), crowding.threads(2)) == (5, 2)
+    now[0] = 2.0
+    assert crowding.threads(8) == 8

@@ -22,7 +22,8 @@ for name, text, options in [
     ("exact", RBM, dict(method="exact", steps=1, epochs=2, batch_size=37, lr=0.1)),
     ("weighted", RBM, dict(method="exact", steps=1, epochs=3, batch_size=10**6, lr=0.1, weights=np.arange(len(data)))),
     ("default", RBM, dict(epochs=60)),
-    ("deep", RBM.replace("v -- h", "h -> v") + "hidden g: binary[3]\\ncouple h -- g", dict(seconds=1)),
+    ("deep", RBM.replace("v -- h", "h -> v") + "hidden g: binary[3]\\ncouple h -- g", dict(epochs=100)),
+    ("timed", RBM, dict(seconds=0.3)),
     ("mixture", "visible v: binary[12]\\nhidden k: categorical(4)\\ncouple v -- k", {}),
 ]:
     model = eq.compile_string(text, seed=0 if name in ("exact", "weighted") else None)
@@ -64,7 +65,9 @@ def job(tmp_path_factory):
 def test_two_processes_train_as_one_and_resume_when_one_dies(job):
     for name, (likelihood, params) in job["alone0"].items():
         assert job["rank0"][name][1] == job["rank1"][name][1]
-        assert job["rank0"][name][0] == pytest.approx(likelihood, abs=0.6 if name == "deep" else 0.15)
+        assert name == "timed" or job["rank0"][name][0] == pytest.approx(
+            likelihood, abs=0.6 if name == "deep" else 0.15
+        )
         if name in ("exact", "weighted"):
             assert np.allclose(job["rank0"][name][1], params, atol=1e-5)
     assert job["epochs0"] == job["epochs1"] and job["epochs0"][0] in (4, 5, 6) and job["epochs0"][-1] == 10

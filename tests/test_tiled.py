@@ -9,7 +9,7 @@ from scipy import stats
 from energyql.energy.target import conditioned
 from energyql.sampling.sweep import Sweep, draw_factorised
 from energyql.sampling.tiled import TiledGibbs
-from energyql.training import chains, replay
+from energyql.training import chains
 from energyql.training.tiled import Tiled
 
 
@@ -98,7 +98,6 @@ def test_updates_follow_the_reference(text, options, monkeypatch):
     steps, calls, advance = [], [], Tiled._advance
     monkeypatch.setattr(Tiled, "_advance", lambda *args: calls.append(1) or advance(*args))
     monkeypatch.setattr(chains, "_ALWAYS_ADAPT", 2)
-    monkeypatch.setattr(replay, "jumped", lambda *args: args[-1])
     for backend in ("tuned", "torch"):
         monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
         randomise(compiled := model(text), 0.1)
@@ -112,6 +111,17 @@ def test_updates_follow_the_reference(text, options, monkeypatch):
         steps.append([np.concatenate(part) for part in (moved, corrections) if part])
     for ours, theirs in zip(*steps, strict=True):
         assert calls and np.linalg.norm(ours - theirs) < 0.12 * np.linalg.norm(theirs)
+
+
+def test_jumps_on_the_tape_weigh_modes_that_no_gradient_joins(monkeypatch):
+    monkeypatch.setattr(chains, "tended", lambda update: False)
+    compiled = model(
+        "visible x: real(-9, 9);param a;energy a * sum(x) - log(sum(exp(-8 * (x - 4)^2) + exp(-2 * (x + 4)^2) + 1e-30))"
+    )
+    compiled.set_params({"a": 0.0})
+    data = np.random.default_rng(0).normal(np.repeat([4, -4], [1800, 200]), 0.4)[:, None]
+    compiled.fit(data, method="pcd", steps=1, epochs=150, batch_size=2000, lr=1e-12)
+    assert_mean(array(compiled._learned["chains/x"]) > 0, 1 / 3, 0.47)
 
 
 @pytest.mark.parametrize("total", [0, 1, 6, 203])

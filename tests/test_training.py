@@ -125,6 +125,7 @@ def test_fused_updates_follow_the_reference(text, optimizer, monkeypatch, with_t
         monkeypatch.setenv("ENERGYQL_BACKEND", path)
         learner = model(text, seed)
         start = randomise(learner, 0.3, seed=2)
+        lateral = {name: array(learner.coupling(name)) for name in start if name == "v_v"}
         learner.fit(
             data,
             method="pcd",
@@ -136,7 +137,9 @@ def test_fused_updates_follow_the_reference(text, optimizer, monkeypatch, with_t
             optimizer=optimizer,
             pretrain="none",
         )
-        ends.append(np.concatenate([(value - start[name]).ravel() for name, value in parameters(learner).items()]))
+        # Of a lateral weight, only the part that the energy reads.
+        start, end = start | lateral, parameters(learner) | {name: array(learner.coupling(name)) for name in lateral}
+        ends.append(np.concatenate([(value - start[name]).ravel() for name, value in end.items()]))
     assert calls
     # The tuned path is no further from the reference than the reference is from itself under another seed.
     # Quantiles, as Adam turns the sign of one gradient near zero into a whole step.
@@ -289,7 +292,7 @@ def test_given_settings_are_not_adapted_and_win_over_the_file():
 
 def test_a_time_budget_ends_the_run(monkeypatch):
     clock = iter(np.arange(0, 1e4, 0.05))
-    monkeypatch.setattr(loop.time, "perf_counter", lambda: float(next(clock)))
+    monkeypatch.setattr(loop.ops, "clock", lambda: float(next(clock)))
     history = model(RBM).fit(ROWS, seconds=3)
     assert 2.7 < history[-1]["seconds"] < 3.2
 

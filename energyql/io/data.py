@@ -279,7 +279,8 @@ def bind(
 def _row_sums(cells: Cells) -> Tensor:
     if isinstance(cells, Streamed) and cells.matrix is not None and not np.isnan(cells.matrix.data).any():
         return torch.from_numpy(np.asarray(cells.matrix.sum(1, dtype=np.float64)).reshape(-1))
-    return torch.cat([chunk.double().nansum(1) for chunk in chunks(cells, _CHUNK_CELLS)])
+    parts = chunks(cells, _CHUNK_CELLS)
+    return torch.cat([(part.double() if part.is_floating_point() else part).nansum(1).double() for part in parts])
 
 
 def _check_total(layer: Layer, columns: dict[str, Column], spec: Spec, rows: int) -> None:

@@ -9,6 +9,8 @@ STATEMENTS = 5000
 # After that many, the rest of the file is not read.
 MISTAKES = 100
 NESTING = 150
+# In one statement, with opening brackets. A list of plain numbers counts for little.
+OPERATORS = 10_000
 AXES = 12
 ELEMENTS = 2**31 - 1
 CONSTANT_ELEMENTS = 20_000_000

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from energyql.errors import suggest
-from energyql.language import expr
+from energyql.language import expr, limits
 from energyql.language.expr import Expr, Shape, ShapeError, show
 from energyql.language.scope import Scope, split_arguments
 from energyql.language.spec import Normal, Spec
@@ -141,6 +141,10 @@ class Pipeline:
 
     def _through(self, stages: list[Stage], x: Expr, prefix: str, found: dict[str, Expr]) -> Expr:
         for number, stage in enumerate(stages):
+            if x.depth > limits.NESTING:
+                raise ShapeError(
+                    f"at stage {prefix}{number}, '{self.name}' nests deeper than the limit of {limits.NESTING}"
+                )
             try:
                 x = found[f"{prefix}{number}"] = self._stage(stage, x, f"{prefix}{number}.", found)
             except ShapeError as error:

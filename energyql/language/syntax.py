@@ -24,6 +24,7 @@ class Node(Tree[Any]):
 ROLES = ("visible", "hidden", "input")
 KEYWORDS = ("const", *ROLES, "couple", "param", "net", "let", "energy", "penalty", "sample", "train")
 _TEXT_OR_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|#.*""")
+_IN_A_LIST = re.compile(r"\]\s*,\s*\[|(?<=[\[,])\s*-?[\d.]+([eE][-+]?\d+)?")
 _NEW_STATEMENT = re.compile(rf"\s*({'|'.join(KEYWORDS)})\s+\w")
 _DECLARED_NAME = re.compile(r"\s*\w+\s+(\w+)")
 _WORDS = {
@@ -113,6 +114,9 @@ def tokens(statement: Statement) -> list[Token]:
 
 
 def parse(statement: Statement) -> Node:
+    code = _IN_A_LIST.sub("", _TEXT_OR_COMMENT.sub("", statement.source))
+    if sum(map(code.count, "+-*/^@|([")) > limits.OPERATORS:
+        raise Mistake(Place(1, 1), f"this statement has more than the limit of {limits.OPERATORS:,} operators")
     try:
         tree = cast(Node, _parser().parse(statement.source))
     except UnexpectedInput as error:

@@ -11,6 +11,10 @@ from torch import Tensor
 
 BACKEND_VARIABLE = "ENERGYQL_BACKEND"
 
+# OpenMP's threads do not survive a fork, and a child that waited for them would hang.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
 
 @functools.cache
 def _has_numba() -> bool:

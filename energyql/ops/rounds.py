@@ -338,5 +338,5 @@ def rounds(
     count = min(tiles, threads.pieces(tiles * work / 10))
     width = max(table.shape[1] for table in (rows.small, rows.real, rows.chains))
     tile, spare = threads.empty(count, memory + spare_floats(places.size)), threads.empty(count, LANES * (width + 1))
-    with threads.pool(count) as shared:
+    with threads.pool(count, often=len(rows.index) > 1) as shared:
         _rounds(tape, route, places._replace(spare=memory), gait, rows, learning, tile, spare, key, first, shared)

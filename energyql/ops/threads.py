@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
@@ -17,6 +18,8 @@ from energyql.ops.simd import Kernel
 
 # Work, in vector operations, below which waking other threads costs more than it saves.
 _WORTH_SHARING = 20_000
+# Threads that got less than that share of their cores, over that long, are fewer for that many times as long.
+_CROWDED_BELOW, _WATCHED_SECONDS, _GIVING_WAY = 0.8, 0.05, 20
 _OWNER = os.getpid()
 _POOL = threading.Lock()
 _COMPILING = event.TimingListener()
@@ -43,15 +46,42 @@ def pieces(work: float) -> int:
     return 1 if work < _WORTH_SHARING else int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
 
 
+class _Crowding:
+    """Threads that meet every few microseconds stall when another process takes a core from one of them."""
+
+    def __init__(self) -> None:
+        self.offered, self.used, self.most, self.until = 0.0, 0.0, 1, 0.0
+
+    def threads(self, wanted: int) -> int:
+        return min(wanted, self.most) if time.perf_counter() < self.until else wanted
+
+    def note(self, threads: int, seconds: float, used: float) -> None:
+        self.offered, self.used = self.offered + threads * seconds, self.used + used
+        if self.offered > threads * _WATCHED_SECONDS:
+            if self.used < _CROWDED_BELOW * self.offered:
+                self.most = max(1, int(threads * self.used / self.offered))
+                self.until = time.perf_counter() + _GIVING_WAY * self.offered / threads
+            self.offered = self.used = 0.0
+
+
+_CROWDING = _Crowding()
+
+
 @contextmanager
-def pool(wanted: int) -> Iterator[bool]:
-    """Whether this call may use Numba's threads. A forked child or a second caller would die in them."""
-    count = torch.get_num_threads()
+def pool(wanted: int, often: bool = False) -> Iterator[bool]:
+    """Whether this call may use Numba's threads. A forked child or a second caller would die in them.
+
+    Threads that meet `often` give way on a crowded machine. The pieces, and so the results, stay the same.
+    """
+    count, wanted = torch.get_num_threads(), _CROWDING.threads(wanted) if often else wanted
     shared = wanted > 1 and os.getpid() == _OWNER and sys.platform != "darwin" and _POOL.acquire(blocking=False)
     try:
         if shared:
             numba.set_num_threads(wanted)
+        began, used, compiled = time.perf_counter(), time.process_time(), compiling_seconds()
         yield shared
+        if shared and often and compiled == compiling_seconds():
+            _CROWDING.note(wanted, time.perf_counter() - began, time.process_time() - used)
     finally:
         if shared:
             _POOL.release()

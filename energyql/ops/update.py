@@ -68,8 +68,12 @@ def _accumulate(net: Net, work: Work, learned: Learned, scratch: Scratch, use: A
             if use.centred:
                 centre, slope = -learned.centre[a.start + block + i], -scratch.gradient[a.start + block + i]
                 for k in range(0, PANEL, LANES):
-                    value = fma(load(scratch.gradient, b.start + at + k), centre, load(tile, here + k))
-                    store(tile, here + k, fma(load(learned.centre, b.start + at + k), slope, value))
+                    # Unfused, so that a lateral matrix stays symmetric to the last bit.
+                    both = (
+                        load(scratch.gradient, b.start + at + k) * centre
+                        + load(learned.centre, b.start + at + k) * slope
+                    )
+                    store(tile, here + k, load(tile, here + k) + both)
             add_rows(tile, here, work.x, b.start + at, work.x.shape[1], rows[i], scales[i], counts[i])
 
 

@@ -177,6 +177,13 @@ def chance(probability: Expr, anchor: Expr) -> Expr:
     return special("less", probability.shape, special("uniform", probability.shape, anchor), probability)
 
 
+def one_of(options: Expr, anchor: Expr) -> Expr:
+    """At random along the first axis."""
+    logits = expr.const(np.zeros(options.shape[0]))
+    picked = special("choose", logits.shape, logits, special("uniform", (), anchor))
+    return detach(expr.reduce("sum", times(expr.reshape(picked, [-1, *[1] * (len(options.shape) - 1)]), options), [0]))
+
+
 def _draw(layer: Layer, natural: Natural, anchor: Expr) -> Expr:
     linear = expr.broadcast(natural[0], layer.feature_shape)
     if layer.categorical:

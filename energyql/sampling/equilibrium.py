@@ -19,6 +19,8 @@ from energyql.sampling.tempering import RUNGS, first_ladder, temper
 _PROBING, _ANNEALING, _RUNNING = 6e5, 2e6, 1e7
 _FEWEST_SWEEPS, _MOST_SWEEPS = 16, 8192
 _PROBE_ROWS = 32
+# Chains that follow a gradient forget their starts long before they have filled the narrow tails.
+_SETTLING = 256
 # About as long as training's chains live. In far longer runs the simplest modes take over.
 _FROM_NOISE = 80
 
@@ -45,7 +47,7 @@ def memory(earliest: Tensor, earlier: Tensor, later: Tensor) -> float:
     return float(max(found)) - 1.5 / math.sqrt(len(first) - len(earliest))
 
 
-def mixing_sweeps(target: Target, state: State, sweep: Sweep, starts: Starts = ()) -> tuple[int, bool]:
+def mixing_sweeps(target: Target, state: State, sweep: Sweep, starts: Starts = (), least: int = 0) -> tuple[int, bool]:
     """How many sweeps chains take to forget starts from far and wide, and whether they did within the cap."""
     some = torch.linspace(0, state.rows - 1, min(state.rows, _PROBE_ROWS), device=state.like.device).long()
     affordable = int(_PROBING / 256 / (sweep.cost(target, 1024) / 1024))
@@ -64,7 +66,7 @@ def mixing_sweeps(target: Target, state: State, sweep: Sweep, starts: Starts = (
         probes, done = sweep.run(tried, probes, steps), done + steps
         snapshots = [*snapshots[-2:], flat_features(tried, probes).unflatten(0, (len(some), -1))]
         gaps.append(tried.gap(probes))
-        if len(snapshots) == 3 and memory(*snapshots) < 0.1:
+        if len(snapshots) == 3 and done >= min(least, most) and memory(*snapshots) < 0.1:
             drift = gaps[-1] - gaps[-2]
             if drift.mean().abs() <= 3 * drift.std() / len(drift) ** 0.5 + 1e-6:
                 return done, True
@@ -85,7 +87,7 @@ def equilibrated(
     affordable = max(_FEWEST_SWEEPS, int(_RUNNING / sweep.cost(many, blank.rows)))
     if method == "pt":
         return _tempered(target, state, count, generator, starts)
-    steps, mixed = mixing_sweeps(target, state, sweep, starts)
+    steps, mixed = mixing_sweeps(target, state, sweep, starts, _SETTLING * bool(target.layout.sliding))
     if mixed:
         return sweep.run(many, draw_factorised(many, blank, generator), max(steps, min(2 * steps, affordable)))
     if target.layout.neural and not target.layout.narrow:

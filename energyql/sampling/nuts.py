@@ -8,6 +8,7 @@ from torch import Tensor
 from energyql import ops
 from energyql.energy.state import State
 from energyql.energy.target import Target
+from energyql.errors import EnergyQLError
 from energyql.ops.gait import AT_REST
 from energyql.sampling.hamiltonian import Hamiltonian
 from energyql.sampling.kernel import Aux
@@ -65,6 +66,8 @@ class Nuts(Hamiltonian):
             for row in torch.arange(len(point), device=device)[:, None]:
                 own = landscape(land.target.select(row), land.state.select(row), self.layers, self.summed)
                 origin, factor = point[row], self.factor(own, aux)
+                if not own.fly(origin, factor, AT_REST, generator).potential.isfinite().all():
+                    raise EnergyQLError("the energy is undefined where a chain stands, so NUTS cannot start")
                 # A held cell moves nothing, so it gets a unit well of its own for its momentum to turn in.
                 idle = None if own.free is None else ~own.free[0]
 

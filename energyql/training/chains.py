@@ -20,7 +20,7 @@ Move = Callable[[Target, State], State]
 
 # After the first updates a net changes slowly, and its sampler is adapted only now and then.
 _ALWAYS_ADAPT, _ADAPT_EVERY = 32, 4
-# On a tape, only every so many updates adapt, jump and check the guards.
+# On a tape, only every so many updates adapt and check the guards.
 TENDED_EVERY = 16
 # Updates between surveys of the modes, which give parallel tempering its references.
 _SURVEY_EVERY = 64

@@ -151,7 +151,7 @@ class Fused:
                 network.pack(number, self._matrix(name, task.stored(f"{key}/{name}", task.params[name])), buffer)
         return learned
 
-    def _store(self, learned: Any, state: State, fields: list[Tensor]) -> None:
+    def _store(self, learned: Any, fields: list[Tensor]) -> None:
         task, network = self.task, self.network
         for tensor, place in self._vectors(learned, fields):
             tensor.copy_(place)
@@ -160,11 +160,10 @@ class Fused:
             # Other, fixed fields may share the layer's bias.
             others = fields[number].view_as(own) - own
             own.copy_(torch.from_numpy(learned.bias[network.span(number)]).view_as(own) - others)
-        for name, (a, b, number) in self.edges.items():
+        for name, (*_, number) in self.edges.items():
             if name in task.learning:
                 own = self._matrix(name, task.params[name])
-                after = network.unpack(number, own.shape)
-                own.copy_(after + (own - self._weight(name, state)) if a == b else after)
+                own.copy_(network.unpack(number, own.shape))
                 for buffer, key in zip(learned.weight_moments, self.moments, strict=True):
                     self._matrix(name, task.store[f"{key}/{name}"]).copy_(network.unpack(number, own.shape, buffer))
 
@@ -191,9 +190,9 @@ class Fused:
         recipe = self.recipe._replace(steps=knobs.steps, restart=restart)
         for span, small, real, index in self.feed.runs(task.data.index[batches]):
             data, key = phases.Data(small, real, index, weights[span], schedule[span]), task.key
-            with threads.pool(pieces) as shared:
+            with threads.pool(pieces, often=True) as shared:
                 update.train(network.net, work, recipe, data, learned, scratch, key, first + span.start, shared)
-        self._store(learned, state, fields)
+        self._store(learned, fields)
         if not restart:
             ends = from_cells(torch.from_numpy(learned.chains), self.names, state)
             chains.remember(task, "chains", target, state.replace(ends))

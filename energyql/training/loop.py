@@ -20,15 +20,18 @@ from energyql.training.chains import LostTheLadderError
 from energyql.training.dropped import SparseObjective
 from energyql.training.em import Em
 from energyql.training.monitor import Score
+from energyql.training.objective import Objective
 from energyql.training.recorded import Recorded, recordable
 from energyql.training.schedule import Budget, Position
 from energyql.training.task import Knobs, Task
-from energyql.training.tiled import general_stepper
+from energyql.training.tiled import on_tape
 
 # Updates between the states that a diverging run goes back to.
 _SNAPSHOT_EVERY = 512
 _CHUNK_SECONDS = 0.2
 _MOST_RETREATS = 8
+# Products for each feature, above which the fused kernel's skipping of zeros beats the tape's dense products.
+_WORTH_SKIPPING = 40
 _MOST_SCORING = 1.5e7
 
 
@@ -81,10 +84,11 @@ class Loop:
                 stepper = SparseObjective(task, bipartite)
             elif recordable(task, method):
                 stepper = Recorded(task)
-            elif method in fused.METHODS and fused.fusable(task):
-                stepper = fused.Fused(task)
             else:
-                stepper = general_stepper(task, method)
+                reference, fusable = Objective(task), method in fused.METHODS and fused.fusable(task)
+                features, products = self.layout.size
+                tiled = None if fusable and products > _WORTH_SKIPPING * features else on_tape(reference, method)
+                stepper = tiled or (fused.Fused(task) if fusable else reference)
             self._steppers[method] = stepper
         return self._steppers[method]
 

@@ -22,7 +22,7 @@ from energyql.planning.written import Features, Phase, Writer, can_list, held
 from energyql.sampling import taped
 from energyql.sampling.metric import LARGEST_DENSE
 from energyql.sampling.tiled import can_tile, counts_are_few, invariants, moves
-from energyql.training import wake_sleep
+from energyql.training import replay, wake_sleep
 from energyql.training.task import Task
 
 # A learned parameter that is no product's weight is copied to every lane, so it must be small.
@@ -61,18 +61,25 @@ def _gibbs(writer: Writer, layout: Layout, inputs: Features, start: Features) ->
     return _Chains([*start.values()], [*old.values()], [new[name] for name in old], old)
 
 
-def _hamiltonian(writer: Writer, layout: Layout, inputs: Features, start: Features) -> _Chains:
-    """The step is the gradient and the potential, at a position that is zero where a trajectory starts."""
+def _hamiltonian(writer: Writer, layout: Layout, inputs: Features, start: Features, centres: int) -> _Chains:
+    """The step is the gradient and the potential, at a position that is zero where a trajectory starts.
+
+    With `centres` to aim near, a jump comes first.
+    """
     layers = [layout.spec.layers[name] for name in layout.sliding]
-    origin = detach(symbolic.flat(taped.uncharted(layer, start[layer.name]) for layer in layers))
+
+    def potential(point: Expr) -> Expr:
+        features, stretches = taped.charted(layers, point)
+        return plus(writer.phase(layout, inputs | features, layout.summed).free_energy, *stretches)
+
+    origin = symbolic.flat(taped.uncharted(layer, start[layer.name]) for layer in layers)
+    origin = detach(replay.written_jump(origin, centres, potential) if centres else origin)
     position = expr.leaf("feature", STATE, origin.shape)
-
-    def features() -> tuple[Features, list[Expr]]:
-        return taped.charted(layers, taped.displaced(origin, position, 1 < origin.size <= LARGEST_DENSE))
-
-    moving, stretches = features()
-    potential = plus(writer.phase(layout, inputs | moving, layout.summed).free_energy, *stretches)
-    return _Chains([], [position], [detach(gradient(potential, STATE, origin.shape)), potential], features()[0])
+    during, after = (taped.displaced(origin, position, 1 < origin.size <= LARGEST_DENSE) for _ in range(2))
+    total = potential(during)
+    return _Chains(
+        [], [position], [detach(gradient(total, STATE, origin.shape)), total], taped.charted(layers, after)[0]
+    )
 
 
 class _Update:
@@ -113,16 +120,11 @@ class _Update:
         if isinstance(task.levels, dict):
             deviations = {name: given(f"'level/{name}", *self.data[name].shape) for name in names}
         else:
-            levels = given("'levels", len(task.levels))
-            picked = symbolic.special("choose", levels.shape, times(levels, symbolic.ZERO), self._uniform())
-            level = detach(expr.reduce("sum", times(picked, levels)))
+            level = symbolic.one_of(given("'levels", len(task.levels)), self.weight)
             if task.noise:
                 self.data[task.noise] = symbolic.feature_of(self.spec.layers[task.noise], expr.reshape(level, [1]))
             deviations = dict.fromkeys(names, level)
         return self.writer.denoising(self.posterior, self.data, deviations)
-
-    def _uniform(self) -> Expr:
-        return symbolic.special("uniform", (), self.weight)
 
     def _penalties(self, phases: list[Phase]) -> tuple[Expr, Expr]:
         """Those on each row, and those on parameters alone."""
@@ -145,7 +147,11 @@ class _Update:
         if self.kept:
             inputs = {name: self.data[name] for name in self.spec.named("input")}
             start = {n.name: self._start(n, stored) for n, stored in zip(self.kept, self.stored, strict=False)}
-            chains = (_hamiltonian if layout.sliding else _gibbs)(writer, layout, inputs, start)
+            if layout.sliding:
+                jumps = self.method == "pcd" and layout.narrow and {*layout.sliding} <= self.data.keys()
+                chains = _hamiltonian(writer, layout, inputs, start, replay.CENTRES * jumps)
+            else:
+                chains = _gibbs(writer, layout, inputs, start)
             ends = inputs | {layer.name: held(layer, chains.features[layer.name]) for layer in self.kept}
             dream = writer.dream(layout, ends, chains.old[0]) if layout.barren else ends
             phases.append(writer.phase(layout, dream, layout.summed))

@@ -4,6 +4,7 @@ In few dimensions they jump there, with a Metropolis test. In many they wait in 
 """
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +12,11 @@ from torch import Tensor
 from energyql.energy.state import State, align
 from energyql.energy.target import Target, conditioned
 from energyql.io.checkpoint import prefixed, under
+from energyql.language import expr
+from energyql.language.expr import Expr
 from energyql.ops.gait import AT_REST
+from energyql.planning import symbolic
+from energyql.planning.symbolic import given, minus, plus, times
 from energyql.sampling.chart import Chart
 from energyql.sampling.kernel import metropolis
 from energyql.sampling.sweep import draw_factorised
@@ -22,7 +27,7 @@ from energyql.training.task import Knobs, Task
 # A jump's proposal: this share from a Gaussian that many times as wide as the batch, the rest near one of its rows.
 _BROAD_SHARE, _BROAD_WIDTH = 0.25, 3.0
 _BANDWIDTHS = (0.03, 0.1, 0.3)
-_MOST_CENTRES = 128
+CENTRES = 128
 _MOST_CLASSES = 1000
 
 
@@ -34,15 +39,49 @@ def _log_proposal(points: Tensor, centres: Tensor, bandwidth: float) -> Tensor:
     return torch.logaddexp(near, far)
 
 
+def proposal(data: State, names: Sequence[str]) -> dict[str, Tensor]:
+    """In the chart: the data's middle and spread, and in those units the rows that jumps aim near."""
+    chart = Chart(data, names)
+    centres = chart.point(data)[:CENTRES]
+    middle, spread = centres.mean(0), centres.std(0, keepdim=True).maximum(1e-3 * chart.broad()[1])
+    return {"'middle": middle, "'spread": spread, "'centres": (centres - middle) / spread}
+
+
+def written_jump(old: Expr, count: int, potential: Callable[[Expr], Expr]) -> Expr:
+    """`jumped` for a tape, from that point of the chart. The `proposal`, with that many centres, is given."""
+    middle, spread, centres = given("'middle", old.size), given("'spread", old.size), given("'centres", count, old.size)
+    bandwidth, noise = symbolic.one_of(expr.const(_BANDWIDTHS), old), symbolic.special("normal", old.shape, old)
+    near = plus(symbolic.one_of(centres, old), times(bandwidth, noise))
+    proposed = symbolic.choice(symbolic.chance(expr.const(_BROAD_SHARE), old), expr.scale(noise, _BROAD_WIDTH), near)
+
+    def log_weight(unit: Expr, point: Expr) -> Expr:
+        gaps = [minus(unit, centres), unit]
+        squares = (expr.scale(expr.reduce("sum", times(gap, gap), [-1]), -0.5) for gap in gaps)
+        parts = [
+            plus(
+                expr.apply("div", square, times(width, width)),
+                expr.scale(expr.apply("log", width), -old.size),
+                expr.const(math.log(share)),
+            )
+            for square, width, share in zip(
+                squares, (bandwidth, expr.const(_BROAD_WIDTH)), ((1 - _BROAD_SHARE) / count, _BROAD_SHARE), strict=True
+            )
+        ]
+        return expr.apply("neg", plus(potential(point), expr.reduce("logsumexp", expr.concat(parts, 0))))
+
+    new = plus(middle, times(proposed, spread))
+    ratio = minus(log_weight(proposed, new), log_weight(expr.apply("div", minus(old, middle), spread), old))
+    return symbolic.choice(symbolic.chance(expr.apply("exp", ratio), old), new, old)
+
+
 def jumped(task: Task, data: State, update: int, target: Target, state: State) -> State:
     """One independence Metropolis step. The layers that are summed out are stale until the next sweep."""
     names, generator = target.layout.sliding, task.generator
     land = landscape(target, state, names, target.layout.collapsed)
     if data.rows < 2 or not all(name in data for name in names):
         return state
-    old, centres = land.chart.point(state), Chart(data, names).point(data)[:_MOST_CENTRES]
-    middle, spread = centres.mean(0), centres.std(0, keepdim=True).maximum(1e-3 * land.chart.broad()[1])
-    centres, bandwidth = (centres - middle) / spread, _BANDWIDTHS[update % len(_BANDWIDTHS)]
+    (middle, spread, centres), old = proposal(data, names).values(), land.chart.point(state)
+    bandwidth = _BANDWIDTHS[update % len(_BANDWIDTHS)]
     noise = torch.randn(old.shape, generator=generator, dtype=old.dtype, device=old.device)
     picked = torch.rand(len(old), 1, generator=generator, device=old.device)
     near = centres[(picked[:, 0] / (1 - _BROAD_SHARE) * len(centres)).long() % len(centres)] + bandwidth * noise

@@ -22,17 +22,16 @@ from energyql.ops.gait import AT_REST, Gait
 from energyql.ops.instructions import INPUT
 from energyql.planning import symbolic
 from energyql.sampling.hamiltonian import Hamiltonian
-from energyql.training import chains
+from energyql.training import chains, replay
 from energyql.training.objective import Objective
 from energyql.training.optimiser import EPSILON, MOMENTUM, SECOND_MOMENTUM, effective_rates
 from energyql.training.recipe import Recipe, recipe_for
-from energyql.training.task import Knobs, Task
+from energyql.training.task import Knobs
 
 
-def general_stepper(task: Task, method: str) -> "Tiled | Objective":
-    reference = Objective(task)
-    recipe = recipe_for(task, method, reference.optimiser.centred_layers)
-    return Tiled(reference, recipe) if recipe else reference
+def on_tape(reference: Objective, method: str) -> "Tiled | None":
+    recipe = recipe_for(reference.task, method, reference.optimiser.centred_layers)
+    return recipe and Tiled(reference, recipe)
 
 
 def _whole_lanes(count: int) -> int:
@@ -134,7 +133,7 @@ class Tiled:
                 pairs.append((task.stored(f"{key}/{name}", place), self.work[row, span].view_as(place)))
         return pairs
 
-    def _supply(self, knobs: Knobs) -> Gait:
+    def _supply(self, knobs: Knobs, first: int) -> Gait:
         """Write the given constants. Returns the gait that the reference last adapted."""
         task, gait, values = self.task, AT_REST, {**self.recipe.values, "'levels": self.task.levels}
         if isinstance(task.levels, dict):
@@ -149,6 +148,11 @@ class Tiled:
             gait, factor = kernel.stride(aux, knobs.steps), aux["factor"]
             dense = self.supplied["factor"].stop - self.supplied["factor"].start > factor.numel()
             values["factor"] = factor.diag_embed() if dense else factor
+        if "'centres" in self.supplied:
+            # They change only where the reference tends the chains, wherever else a call may begin.
+            random = np.random.default_rng([task.key, first // chains.TENDED_EVERY])
+            rows = task.data.batch(task.base(), torch.from_numpy(random.integers(len(task.data), size=replay.CENTRES)))
+            values |= replay.proposal(rows[0], self.reference.layout.sliding)
         for name, span in self.supplied.items():
             self.theta[span] = torch.as_tensor(values[name]).flatten()
         return gait
@@ -194,7 +198,7 @@ class Tiled:
         from energyql.ops.tape import Tape
 
         task, (program, route, places, cells, stored, weight, *_) = self.task, self.recipe
-        route, gait = route._replace(steps=knobs.steps), self._supply(knobs)
+        route, gait = route._replace(steps=knobs.steps), self._supply(knobs, first)
         outside, inside = zip(*self._pairs(), strict=True)
         torch._foreach_copy_(inside, outside)
         tape = Tape(program.code, program.tables, threads.empty(len(self.packing)), self.inputs, self.theta.numpy())
