@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from energyql.starter import starter_model
     from energyql.training.history import History
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "CompileError",

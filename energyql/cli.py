@@ -165,7 +165,7 @@ def train(
                 f"'{out}' holds another model than '{model}' with these consts; leave out --resume to start again"
             )
     # A seeded job has one result, however often it is started again.
-    trained._only_resume = resume and seed is not None and settings["seconds"] is None
+    trained._training.only_resume = resume and seed is not None and settings["seconds"] is None
     try:
         history = trained.fit(data, checkpoint=out, progress=True, **settings)
     except KeyboardInterrupt:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -16,7 +15,7 @@ from energyql.energy.graph import Energy
 from energyql.energy.proper import Properness
 from energyql.energy.state import State, repeat_rows
 from energyql.energy.target import Target, conditioned
-from energyql.errors import CheckpointError, DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
+from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
 from energyql.evaluation import exact
 from energyql.evaluation.likelihood import Estimate, Evaluator
 from energyql.evaluation.posterior import METHODS
@@ -25,20 +24,19 @@ from energyql.io import checkpoint as files
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.columns import order_in
 from energyql.io.data import bind, by_layer
-from energyql.io.files import PathLike, check_writable, remove_drafts
+from energyql.io.files import PathLike
 from energyql.io.readers import read_data
 from energyql.io.results import Layers
 from energyql.io.table import Table
 from energyql.io.writers import write_layers
-from energyql.language.expr import Expr
 from energyql.language.settings import SETTINGS, SettingError
 from energyql.planning.plan import Plan
 from energyql.sampling import draw
 from energyql.sampling.annealing import Starts
 from energyql.sampling.sweep import draw_children
-from energyql.training.fit import Run, Saved
+from energyql.training.fit import Run
 from energyql.training.history import History
-from energyql.training.reporting import Reporter
+from energyql.training.keeper import Keeper
 
 
 class Model(nn.Module):
@@ -62,20 +60,11 @@ class Model(nn.Module):
                     value.data = value.data.to(self._like)
                 own = value if isinstance(value, nn.Parameter) else nn.Parameter(value, self.spec.params[name].learn)
                 self.weights[_key(name)] = own
-        # Parameters that the user gave no value, each with a fingerprint that shows a later edit in place.
-        self._unset = {
-            name: _fingerprint(self.params[name])
-            for name, param in self.spec.params.items()
-            if not isinstance(param.init, Expr)
-        }
-        self._learned: dict[str, Tensor] = {}
-        self._unfinished: Saved | None = None
-        # What the last run that finished was asked, and whether asking the same again should do nothing.
-        self._finished: dict[str, Any] | None = None
-        self._only_resume = False
-        self._run: Run | None = None
-        self._column_order: list[str] = []
-        self.history = History()
+        self._training, self._column_order = Keeper(self.spec, self.params), list[str]()
+
+    @property
+    def history(self) -> History:
+        return self._training.history
 
     @property
     def params(self) -> Mapping[str, nn.Parameter]:
@@ -116,15 +105,10 @@ class Model(nn.Module):
         return base
 
     def _kept(self, prefix: str) -> dict[str, Tensor]:
-        found = under(prefix, self._learned)
-        return {
-            name: value.to(self._like if value.is_floating_point() else self.device) for name, value in found.items()
-        }
+        return self._training.kept(prefix, self._like)
 
     def _starts(self) -> Starts:
-        buffer = self._kept("replay")
-        buffer = {name: value[buffer["'used"]] for name, value in buffer.items() if name in self.spec.layers}
-        return [found for found in (self._kept("frozen/reservoir") or self._kept("chains") or buffer,) if found]
+        return self._training.starts(self._like)
 
     def _evaluator(self, seconds: float | None) -> Evaluator:
         evaluator = Evaluator(self._generator(), self._starts(), self._kept("recognition"))
@@ -139,7 +123,7 @@ class Model(nn.Module):
         """Set some parameters. If any name, shape or value is wrong, none is set."""
         for name, value in arguments.parameters(values, self.params).items():
             self.params[name].copy_(value)
-            self._unset.pop(name, None)
+            self._training.unset.pop(name, None)
 
     def coupling(self, name: str) -> Tensor:
         """A coupling's weight as the energy uses it: symmetrised, tied or factorised."""
@@ -351,69 +335,21 @@ class Model(nn.Module):
         chosen = [settings["noise"]] if "noise" in settings else []
         rows = bind(data := read_data(data, self.spec), base, optional=chosen, complete=True)
         held_out = None if valid is None else bind(valid, base, optional=chosen, complete=True)
-        unset = {name for name, mark in self._unset.items() if mark == _fingerprint(self.params[name])}
-        untouched = [name for name, param in self.spec.params.items() if name in unset and param.init is None]
-        # Rescaling a net's argument would change what the weights that the user set or froze compute.
-        kept = {param.net for name, param in self.spec.params.items() if param.init and name not in unset}
-        kept |= {self.spec.params[name].net for name in settings.get("freeze", ())}
-        untouched = [name for name in untouched if self.spec.params[name].net not in kept - {None}]
-        untrained = all(name in unset or isinstance(param.init, Expr) for name, param in self.spec.params.items())
+        untouched, untrained = self._training.untouched(self.params, settings.get("freeze", ()))
         rows = rows if weights is None else rows.weighted(weights)
         run = Run(base, rows, held_out, settings, untrained, self._generator())
-        if self._finished and self._only_resume and run.is_same(self._finished):
-            warnings.warn("this run has finished; to train on, change the epochs or leave out the seed", stacklevel=2)
-            return self.history
-        if self._unfinished:
-            run.resume_if_same(*self._unfinished)
         self._column_order = order_in(data, self.spec) if isinstance(data, Table) else self._column_order
-        open_names = sorted(set(untouched).difference(settings.get("freeze", ())))
-        return self._train(run, open_names, checkpoint if run.group.rank == 0 else None, callbacks, progress)
-
-    def _train(
-        self,
-        run: Run,
-        open_names: list[str],
-        checkpoint: PathLike | None,
-        callbacks: Sequence[Callable[["Model", dict[str, Any]], Any]],
-        progress: bool | None,
-    ) -> History:
-        if checkpoint is not None:
-            # A checkpoint of an unfinished run holds the parameters, their moments, and two earlier states of both.
-            check_writable(checkpoint, 6 * sum(value.nbytes for value in self.params.values()), CheckpointError)
-            remove_drafts(checkpoint)
-        save = None if checkpoint is None else functools.partial(self.save, checkpoint)
-        report = Reporter(run, save, [functools.partial(call, self) for call in callbacks], progress)
-        self._run, self._unset, self._unfinished, self._finished = run, {}, None, None
-        # Any other error may leave an update half done, so the last checkpoint is then left as it is.
-        try:
-            with report.deferring_interrupts():
-                run.go(self._learned, open_names, report, bool(callbacks))
-        finally:
-            self._run, self.history = None, run.history
-        interrupted = run.group.most(report.interrupted)
-        self._unfinished = run.saved() if interrupted and not run.done else None
-        self._finished = run.progress.request if run.done else None
-        if save:
-            save()
-        # No process goes on before the checkpoint is there.
-        if run.group.most(interrupted):
-            raise KeyboardInterrupt
-        return self.history
+        calls = [functools.partial(call, self) for call in callbacks]
+        return self._training.train(run, untouched, checkpoint, self.save, calls, progress)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically: the source, consts, parameters and training state."""
-        details, run = self._run.saved() if self._run else self._unfinished or (None, {})
-        tensors = prefixed("consts", {name: torch.tensor(value) for name, value in self.spec.consts.items()})
-        tensors |= prefixed("params", dict(self.params)) | prefixed("learned", self._learned) | prefixed("run", run)
-        tensors |= prefixed("hints", self._energy.hints)
+        details, tensors = self._training.saved()
+        tensors |= prefixed("consts", {name: torch.tensor(value) for name, value in self.spec.consts.items()})
+        tensors |= prefixed("params", dict(self.params)) | prefixed("hints", self._energy.hints)
         tensors[f"generator/{self._random.device.type}"] = self._random.get_state()
-        about: dict[str, Any] = {
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "history": self.history,
-            "run": details,
-        }
-        about |= {"columns": self._column_order, "finished": self._finished}
-        files.write(path, files.Checkpoint(self.spec.source, tensors, about))
+        details |= {"dtype": str(self.dtype).removeprefix("torch."), "columns": self._column_order}
+        files.write(path, files.Checkpoint(self.spec.source, tensors, details))
 
     def restore(self, checkpoint: files.Checkpoint) -> None:
         """Take on a checkpoint's parameters and training state."""
@@ -421,17 +357,12 @@ class Model(nn.Module):
         if missing := set(self.params).difference(under("params", tensors)):
             raise EnergyQLError(f"the parameter '{min(missing)}' is missing")
         self.set_params(under("params", tensors))
-        self._learned, self.history = under("learned", tensors), History(checkpoint.details["history"])
-        self._column_order, self._finished = checkpoint.details.get("columns", []), checkpoint.details.get("finished")
+        self._training.restore(checkpoint.details, tensors)
+        self._column_order = checkpoint.details.get("columns", [])
         self._energy.hints |= under("hints", tensors)
-        self._unfinished = checkpoint.details["run"] and (checkpoint.details["run"], under("run", tensors))
         if (state := checkpoint.tensors.get(f"generator/{self.device.type}")) is not None:
             self._random.set_state(state)
 
 
 def _key(name: str) -> str:
     return f"/{name.replace('.', '/')}"
-
-
-def _fingerprint(value: Tensor) -> tuple[float, float]:
-    return float(value.detach().sum()), float(value.detach().norm())

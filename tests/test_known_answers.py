@@ -9,6 +9,7 @@ from helpers import array, assert_mean, model
 from scipy import integrate, stats
 
 import energyql as eq
+from energyql.sampling.annealing import interval
 
 DRAWS = 20_000
 
@@ -198,3 +199,9 @@ def test_the_published_rbm(public_data):
     assert estimate.high - estimate.low < 1
     test = np.load(public_data("mnist_binarized.npz"))["x_test"]
     assert -array(rbm.free_energy(test)).mean() - 451.28 == pytest.approx(-86.35, abs=0.01)
+
+
+def test_anneals_that_disagree_give_the_lower_likelihood():
+    values, variances = torch.tensor([[-3.0, -5.0], [-1.0, -2.0]]), torch.tensor([[0.1, 0.1], [1e-4, 1e-4]])
+    assert torch.equal(interval(values, variances)[0], values[1])
+    assert torch.equal(interval(values, variances, posterior=True)[0], values[0])

@@ -43,7 +43,7 @@ JOBS = {
 def train(name, path):
     text, data, options = JOBS[name]
     trained = eq.load(path) if os.path.exists(path) else model(text)
-    trained._only_resume = True
+    trained._training.only_resume = True
     trained.fit(data, checkpoint=path, **options)
     return trained
 
@@ -65,7 +65,7 @@ def test_twenty_kills_leave_the_same_bits(name, tmp_path, monkeypatch, with_thre
         time.sleep(0.02 + delay)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-        stages |= {saved[0]["stage"]} if path.exists() and (saved := eq.load(path)._unfinished) else set()
+        stages |= {saved[0]["stage"]} if path.exists() and (saved := eq.load(path)._training.unfinished) else set()
     resumed = train(name, path)
     assert stages and all(torch.equal(value, resumed.params[key]) for key, value in unbroken.params.items())
     assert torch.equal(unbroken._random.get_state(), resumed._random.get_state())
@@ -96,7 +96,7 @@ def test_the_command_line_exits_on_ctrl_c_and_says_how_to_go_on(tmp_path, monkey
     result = CliRunner().invoke(
         commands, ["train", "digits", "--data", "sklearn:digits", "--out", str(tmp_path / "m.st")]
     )
-    assert result.exit_code == 130 and "--resume" in result.stderr and eq.load(tmp_path / "m.st")._unfinished
+    assert result.exit_code == 130 and "--resume" in result.stderr and eq.load(tmp_path / "m.st")._training.unfinished
 
 
 def test_other_data_of_the_same_size_starts_a_new_run(tmp_path):

@@ -106,7 +106,9 @@ def test_updates_follow_the_reference(text, options, monkeypatch):
         before = {name: array(value).copy() for name, value in compiled.params.items()}
         monkeypatch.setenv("ENERGYQL_BACKEND", backend)
         compiled.fit(data, steps=4, epochs=8, batch_size=5003, lr=0.002, optimizer="sgd", **options)
-        corrections = [array(x).flatten() for key, x in sorted(compiled._learned.items()) if "recognition" in key]
+        corrections = [
+            array(x).flatten() for key, x in sorted(compiled._training.learned.items()) if "recognition" in key
+        ]
         moved = [(array(value) - before[name]).flatten() for name, value in compiled.params.items()]
         steps.append([np.concatenate(part) for part in (moved, corrections) if part])
     for ours, theirs in zip(*steps, strict=True):
@@ -121,7 +123,7 @@ def test_jumps_on_the_tape_weigh_modes_that_no_gradient_joins(monkeypatch):
     compiled.set_params({"a": 0.0})
     data = np.random.default_rng(0).normal(np.repeat([4, -4], [1800, 200]), 0.4)[:, None]
     compiled.fit(data, method="pcd", steps=1, epochs=150, batch_size=2000, lr=1e-12)
-    assert_mean(array(compiled._learned["chains/x"]) > 0, 1 / 3, 0.47)
+    assert_mean(array(compiled._training.learned["chains/x"]) > 0, 1 / 3, 0.47)
 
 
 @pytest.mark.parametrize("total", [0, 1, 6, 203])
@@ -175,7 +177,7 @@ def test_the_result_does_not_depend_on_how_updates_fall_into_calls():
 )
 def test_means_are_those_of_the_reference(text, method, unknown, monkeypatch):
     randomise(compiled := model(text), 0.2)
-    compiled._learned = {f"recognition/{name}": x.detach().flip(0) for name, x in compiled.params.items()}
+    compiled._training.learned = {f"recognition/{name}": x.detach().flip(0) for name, x in compiled.params.items()}
     data = {name: rows for name, rows in data_for(compiled, 301).items() if name not in unknown}
     data |= {"v": 1.5 * data["v"] + 0.5} if "range" in text else {}
     tuned = compiled.infer(data, method=method)

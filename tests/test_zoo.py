@@ -232,3 +232,17 @@ def test_ratings():
     model.fit(sparse.csr_array(full * seen), epochs=20)
     guess = array(model.infer(sparse.csr_array(full * seen), cells=~seen)["v"])
     assert np.std(guess - full[~seen]) < 0.5 * np.std(full[~seen])
+
+
+def test_a_gauge_theory_has_its_known_plaquette_and_log_z():
+    gauge = eq.compile_string(
+        """
+        visible u: spin[2, 8, 8] with bias=none
+        let plaquette = u[0] * roll(u[1], -1, axis=0) * roll(u[0], -1, axis=1) * u[1]
+        energy -0.6 * sum(plaquette)
+        """,
+        seed=0,
+    )
+    plaquettes = gauge.infer(gauge.sample(1000, steps=30), layers="plaquette")["plaquette"]
+    assert float(plaquettes.mean()) == pytest.approx(np.tanh(0.6), abs=0.015)
+    assert gauge.log_partition(effort=0.3).value == pytest.approx(64 * np.log(4 * np.cosh(0.6)), abs=0.4)

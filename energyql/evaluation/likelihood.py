@@ -104,7 +104,8 @@ class Evaluator:
             else:
                 annealer.prepare(self.starts if state.rows == 1 else (), 4 if state.rows == 1 else 1)
             found.append(annealer.run(self.width, self.microseconds * len(rows) / state.rows).estimates())
-        rows, below, above = interval(*(torch.cat(column, 1) for column in zip(*found, strict=True)))
+        values, variances = (torch.cat(column, 1) for column in zip(*found, strict=True))
+        rows, below, above = interval(values, variances, posterior=method != "ais")
         return _estimate(rows, method, below, above)
 
     def log_partition(self, inputs: State, temperature: float = 1.0, masks: Masks | None = None) -> Estimate:
@@ -168,7 +169,7 @@ class Evaluator:
         given = {name: torch.cat([part[name] for part in inputs]) for name in inputs[0]}
         above = _pooled(parts)
         below = replace(self, starts=starts).log_partition(state.with_rows(given, done if given else 1))
-        methods = [method for method in (above.method, below.method) if method != "exact"]
+        methods = [method for method in dict.fromkeys([above.method, below.method]) if method != "exact"]
         method = "bound" if methods == ["variational"] else "+".join(methods) or "exact"
         errors = above.value - above.low + below.high - below.value, above.high - above.value + below.value - below.low
         return _estimate(above.rows - below.rows, method, *errors)

@@ -177,6 +177,11 @@ class Layout:
     def narrow(self) -> bool:
         return sum(self.spec.layers[name].size for name in self.sliding) <= _NARROW
 
+    @property
+    def jumps(self) -> bool:
+        """Whether training's chains can jump to near the data."""
+        return bool(self.sliding) and self.narrow and {*self.sliding} <= {*self.spec.named("visible")}
+
     def curved(self, names: tuple[str, ...]) -> list[Term]:
         """The terms that are not affine in those layers together."""
         if ("curved", names) not in self.derived:

@@ -161,7 +161,7 @@ def _negative_phase(structure: Structure, settings: Mapping[str, Any]) -> str:
     kind = "Langevin chains with momentum" if layout.neural and not spec.kernels else "chains"
     if method == "pcd" and layout.sliding and ("buffer" in settings or (layout.neural and not layout.narrow)):
         return f"persistent {kind} from a replay buffer, a few of which restart from noise"
-    if method == "pcd" and layout.sliding and layout.narrow:
+    if method == "pcd" and layout.jumps:
         return f"persistent {kind}, which in so few dimensions need no replay buffer and jump between modes"
     return (
         "one persistent chain for each row's inputs" if method == "pcd" and spec.named("input") else _NEGATIVE[method]

@@ -55,12 +55,12 @@ def _by_weight(log_weights: Tensor, count: int, generator: torch.Generator) -> T
     return (picked + chains * torch.arange(rows, device=picked.device)[:, None]).reshape(-1)
 
 
-def interval(values: Tensor, variances: Tensor) -> tuple[Tensor, float, float]:
+def interval(values: Tensor, variances: Tensor, posterior: bool = False) -> tuple[Tensor, float, float]:
     """From `Annealed.estimates`: each row's value, and how far their mean may lie below and above."""
     means, errors = values.mean(1), 2.5 * variances.sum(1).sqrt() / values.shape[1]
-    if values.shape[1] == 1 and (means[0] - means[1]).abs() > errors.norm():
-        # The runs disagree, so one has missed some mass: believe the larger.
-        rows = values.amax(0)
+    if (means[0] - means[1]).abs() > errors.norm():
+        # One run has missed some mass, or the chains of many rows are too few. Believe what gives the lower likelihood.
+        rows = values[means.argmin() if posterior and values.shape[1] > 1 else means.argmax()]
     else:
         weight = (variances.sum(1).flip(0) + 1e-12) / (variances.sum() + 2e-12)
         rows = weight @ values

@@ -120,8 +120,7 @@ class Phases:
         small = plan and (not plan.enumerated or (inputs and plan.log_states <= LISTED_IN_TRAINING))
         if plan and (knobs.method == "exact" or (small and knobs.method == "pcd")):
             return _exactly(target, tracked(live, state), plan, wanted)
-        jumps = target.layout.sliding and target.layout.narrow
-        jump = functools.partial(replay.jumped, task, data, update) if jumps else None
+        jump = functools.partial(replay.jumped, task, data, update) if target.layout.jumps else None
         with torch.no_grad():
             if knobs.method == "cd":
                 state = chains.advanced(

@@ -148,7 +148,7 @@ class _Update:
             inputs = {name: self.data[name] for name in self.spec.named("input")}
             start = {n.name: self._start(n, stored) for n, stored in zip(self.kept, self.stored, strict=False)}
             if layout.sliding:
-                jumps = self.method == "pcd" and layout.narrow and {*layout.sliding} <= self.data.keys()
+                jumps = self.method == "pcd" and layout.jumps
                 chains = _hamiltonian(writer, layout, inputs, start, replay.CENTRES * jumps)
             else:
                 chains = _gibbs(writer, layout, inputs, start)

@@ -78,7 +78,7 @@ def jumped(task: Task, data: State, update: int, target: Target, state: State) -
     """One independence Metropolis step. The layers that are summed out are stale until the next sweep."""
     names, generator = target.layout.sliding, task.generator
     land = landscape(target, state, names, target.layout.collapsed)
-    if data.rows < 2 or not all(name in data for name in names):
+    if data.rows < 2:
         return state
     (middle, spread, centres), old = proposal(data, names).values(), land.chart.point(state)
     bandwidth = _BANDWIDTHS[update % len(_BANDWIDTHS)]
