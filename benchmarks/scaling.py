@@ -102,11 +102,13 @@ def busy():
 
 _SHARED = """
 import os, time, numpy as np, torch, energyql as eq
+from torch.utils.flop_counter import FlopCounterMode
 torch.set_num_threads(1)
 data, size = np.random.default_rng(0).integers(2, size=(16_000, 784), dtype=np.uint8), int(os.environ["WORLD_SIZE"])
 for name in ("rbm", "dbm"):
     model, options = eq.compile(name, seed=0), dict(method="pcd", steps=3, epochs=1, batch_size=400, pretrain="none")
-    model.fit(data[:800], **options)
+    with FlopCounterMode(display=False) as counter:
+        model.fit(data[:4000], **options | {"lr": 0.01})
     each = model.fit(data, **options)[-1]["seconds"] / 40
     buffer = torch.zeros(sum(value.numel() for value in model.params.values()))
     began = time.perf_counter()
@@ -114,7 +116,8 @@ for name in ("rbm", "dbm"):
         torch.distributed.all_reduce(buffer)
     sent = f"{buffer.nbytes / 1e6:.2f} MB in {50 * (time.perf_counter() - began):.1f} ms"
     if os.environ["RANK"] == "0":
-        print(f"| {name}, batch 400, {size} processes | {1000 * each:.1f} ms an update | {sent} |")
+        work = f"{counter.get_total_flops() * size / 4e9:.1f} MFLOP a row"
+        print(f"| {name}, batch 400, {size} processes | {1000 * each:.1f} ms an update | {work} | {sent} |")
 """
 
 

@@ -55,7 +55,10 @@ DEEP += ";couple v -- a;couple t -- b;couple a, b -- j"
 BELIEF = "visible v: binary[19];hidden a: spin[17];hidden b: binary[6];hidden c: binary[9];couple a -> v;couple b -> a;couple b -- c"
 LABELLED = "visible v: binary[19];visible y: categorical(3);visible s: spin[2];hidden h: binary[18];couple v, y, s -- h"
 NET = "net f = linear(17) | silu | linear(5) | tanh | linear(1)"
+JOINT = "visible v: gaussian[2, 3];hidden g: binary[5];hidden h: spin[2];param C[6, 5];couple v -- h"
+JOINT += ";energy sum(30 * g * (flatten(v.z) @ C + 0.1)^2)"
 UPDATES = [
+    (JOINT, {"method": "pcd"}),
     *((text, {"method": method}) for text in MODELS for method in ("cd", "pcd")),
     ("input n: real;visible v: multinomial(n)[21];hidden h: binary[14];couple n, v -- h", {"method": "pcd"}),
     ("input x: binary[3];visible v: binary[19];hidden h: spin[5];couple x, v -- h", {"method": "cd"}),
@@ -139,20 +142,32 @@ def test_counts_are_multinomial(total):
     assert np.allclose(np.cov(drawn[::2].T), truth, atol=0.03 * total)
 
 
-@pytest.mark.parametrize("text", MODELS)
+def test_a_joint_draw_has_the_moments_of_the_reference(monkeypatch):
+    randomise(compiled := model(JOINT), 0.2)
+    moments = []
+    for backend in ("tuned", "torch"):
+        monkeypatch.setenv("ENERGYQL_BACKEND", backend)
+        v = array(compiled.sample(20_000, steps=20, temperature=1.5)["v"]).reshape(-1, 6)
+        moments.append(np.vstack([v.mean(0), np.cov(v.T)]))
+    assert compiled._energy.structure.layout("vgh").derived["tiled"].sweeps({}, True)
+    assert np.allclose(*moments, atol=0.08)
+
+
+@pytest.mark.parametrize("text", [*MODELS, JOINT])
 def test_the_tracked_gap_is_the_true_one(text):
     randomise(compiled := model(text), 0.2)
     data, generator = data_for(compiled, 21), torch.Generator().manual_seed(0)
     with torch.no_grad():
         name = compiled.spec.named("visible")[0]
-        masks = {name: torch.rand(data[name].shape, generator=generator) < 0.5}
+        masks = {name: torch.rand(data[name].shape, generator=generator) < 0.5} if text != JOINT else {}
+        data = data if masks else {}
         target, state = conditioned(compiled._base().with_rows(data, 21), masks, 1.5)
         target = type(target)(target.layout, masks, 1.5, 1.0, {n: state.unit(n).start() for n in target.layout.free})
         sweep, falls = Sweep(target, state, generator), np.zeros((3, 21))
         assert isinstance(sweep.compiled, TiledGibbs)
         after = sweep.compiled.advance(target, state, generator, torch.rand(3, 21, generator=generator), falls, 3)
     assert np.allclose(array(target.gap(state) - target.gap(after)), falls.sum(0), atol=2e-3)
-    assert torch.equal(after[name][~masks[name]], state[name][~masks[name]])
+    assert all(torch.equal(after[name][~mask], state[name][~mask]) for mask in masks.values())
 
 
 def test_the_result_does_not_depend_on_how_updates_fall_into_calls():

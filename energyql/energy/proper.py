@@ -12,6 +12,7 @@ from energyql.energy.graph import Energy, stored_in
 from energyql.energy.state import State
 from energyql.energy.target import completed
 from energyql.language.spec import Term
+from energyql.planning.schemes import is_convex
 from energyql.planning.terms import term_degree
 
 _DIRECTLY = 512
@@ -29,6 +30,9 @@ class Properness:
         wild = {n for t in gated if term_degree(t, unbounded) > 2 or not t.layers.isdisjoint(inputs) for n in t.layers}
         tame = [name for name in unbounded if name not in wild]
         self.curved = [term for term in terms if term_degree(term, tame) == 2]
+        own = all(spec.layers[name].unit != "real" for name in tame)
+        # Squares only add to the confinement that those layers have of their own.
+        self.curved = [] if own and all(is_convex(term, tame, spec) for term in self.curved) else self.curved
         self.gates = {name for term in gated if term in self.curved for name in term.layers if spec.layers[name].states}
         self.names = [name for name in tame if any(name in term.layers for term in self.curved)]
 

@@ -115,7 +115,7 @@ class Assembler:
             return self._reduced(ops.SUM, first, x.data, x.size)
         if x.op in ("total", "outer"):
             return self._total(x)
-        if x.op in (*RANDOM, "choose"):
+        if x.op in (*RANDOM, "choose", "solve"):
             return self._draw(x)
         if (position := weight_of(x)) is None:
             return self.buffer(simpler(x))
@@ -202,6 +202,9 @@ class Assembler:
         elif x.op == "counts":
             # The running sums and four vectors of uniforms follow the counts.
             self._emit(ops.COUNTS, x.size, first, self.buffer(x.args[1])).size += x.size + 4
+        elif x.op == "solve":
+            # Cholesky's factor follows the result.
+            self._emit(ops.SOLVE, x.size, first, self.buffer(x.args[1])).size += x.size**2
         elif x.op == "half_normal":
             self._emit(ops.HALF_NORMAL, x.size, first)
         else:

@@ -11,7 +11,7 @@ ADD, SUB, MUL, DIV, LESS = range(5)
 SILU, SIGMOID, TANH, RELU, ABS, SOFTPLUS, EXP, LOG, SQRT, SIN, COS, HALF = range(5, len(ELEMENTWISE))
 # SLOPE + f multiplies its first operand by the derivative of f at its second.
 SLOPE = 20
-MIX, GATHER, SUM, PEAK, TOTAL, OUTER, UNIFORM, NORMAL, HALF_NORMAL, CHOOSE, COUNTS = range(40, 51)
+MIX, GATHER, SUM, PEAK, TOTAL, OUTER, UNIFORM, NORMAL, HALF_NORMAL, CHOOSE, COUNTS, SOLVE = range(40, 52)
 
 _FIELDS = ("op", "out", "a", "b", "a_step", "b_step", "size", "table", "weights", "sites", "channels", "taps")
 INSTRUCTION = np.dtype([(name, np.int64) for name in _FIELDS])

@@ -7,7 +7,20 @@ from numba import prange
 
 from energyql.ops import threads
 from energyql.ops.elementwise import elementwise
-from energyql.ops.instructions import CHOOSE, COUNTS, GATHER, HALF_NORMAL, MIX, NORMAL, OUTER, PEAK, SUM, TOTAL, UNIFORM
+from energyql.ops.instructions import (
+    CHOOSE,
+    COUNTS,
+    GATHER,
+    HALF_NORMAL,
+    MIX,
+    NORMAL,
+    OUTER,
+    PEAK,
+    SOLVE,
+    SUM,
+    TOTAL,
+    UNIFORM,
+)
 from energyql.ops.philox import fill_normal, fill_uniform, normals, uniforms
 from energyql.ops.products import mix, outer
 from energyql.ops.simd import (
@@ -101,6 +114,30 @@ def _choose(memory: Any, now: Any) -> None:
 
 
 @kernel
+def _solve(memory: Any, now: Any) -> None:
+    """A Gaussian draw. `a` is the precision, and `b` the linear term followed by standard normals."""
+    size, out, root = now.size * LANES, now.out, now.out + now.size * LANES
+    for i in range(0, size, LANES):
+        row, linear = root + i * now.size, load(memory, now.b + i)
+        for j in range(0, i + 1, LANES):
+            entry, other = load(memory, now.a + i * now.size + j), root + j * now.size
+            for k in range(0, j, LANES):
+                entry = entry - load(memory, row + k) * load(memory, other + k)
+            if j < i:
+                # The diagonal holds reciprocals.
+                store(memory, row + j, entry * load(memory, other + j))
+                linear = linear - load(memory, row + j) * load(memory, out + j)
+            else:
+                store(memory, row + i, 1.0 / sqrt(entry))
+        store(memory, out + i, linear * load(memory, row + i))
+    for i in range(size - LANES, -1, -LANES):
+        value = load(memory, out + i) + load(memory, now.b + size + i)
+        for k in range(i + LANES, size, LANES):
+            value = value - load(memory, root + k * now.size + i) * load(memory, out + k)
+        store(memory, out + i, value * load(memory, root + i * now.size + i))
+
+
+@kernel
 def _half_normal(memory: Any, now: Any, key: int, tile: int, turn: int, purpose: int) -> None:
     """y > 0 from exp(t y - y^2 / 2), by rejection: of normals, or for low t of exponentials (Robert 1995)."""
     counter = 0
@@ -149,6 +186,8 @@ def run(tape: Tape, memory: Any, first: int, last: int, key: int, tile: int, tur
             _half_normal(memory, now, key, tile, turn, number)
         elif now.op == CHOOSE:
             _choose(memory, now)
+        elif now.op == SOLVE:
+            _solve(memory, now)
         elif now.op == COUNTS:
             _counts(memory, now, key, tile, turn, number)
 

@@ -1,7 +1,8 @@
 """How one layer is sampled given all the others, read from the terms that touch it."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +19,7 @@ LARGEST_JOINT = 4096
 _SMALL_JOINT = 256
 # A hand-written term is sparse where each of its elements reads at most this many units.
 _SPARSE_WIDTH = 8
+_COUNTS = ("binary", "categorical", "binomial", "poisson", "multinomial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +43,7 @@ def choose(layer: Layer, terms: Sequence[Term], spec: Spec) -> Scheme:
     elif layer.kind.discrete:
         scheme = _discrete(layer, bent)
     else:
-        scheme = _continuous(layer, bent)
+        scheme = _continuous(layer, bent, spec)
     return _overridden(scheme, layer, spec) if layer.name in spec.kernels else scheme
 
 
@@ -80,15 +82,11 @@ def _discrete(layer: Layer, bent: list[Term]) -> Scheme:
     return _coloured(layer, pairs, joining)
 
 
-def _continuous(layer: Layer, bent: list[Term]) -> Scheme:
+def _continuous(layer: Layer, bent: list[Term], spec: Spec) -> Scheme:
     for term in bent:
         if term_degree(term, [layer.name]) > 2 or not layer.kind.quadratic:
             return Scheme("hmc", f"{term} is more than quadratic in {layer.name}, or outside its unit's family")
-        if (
-            layer.bounds
-            and not isinstance(term, Coupling)
-            and not (isinstance(term, Formula) and _sign(term.summand) > 0)
-        ):
+        if layer.bounds and not isinstance(term, Coupling) and not is_convex(term, [layer.name], spec):
             return Scheme("hmc", f"{layer.name} is bounded, and {term} is not known to be convex in it")
     pairs = [
         graph.pairs_joined(t.summand, layer) if isinstance(t, Formula) else getattr(t, "pairs", None) for t in bent
@@ -101,16 +99,21 @@ def _continuous(layer: Layer, bent: list[Term]) -> Scheme:
     return _coloured(layer, pairs, (joining or bent)[0])
 
 
-def _sign(x: Expr) -> int:
-    """1 for a square times positive constants, -1 for minus that, else 0."""
-    if x.op == "const":
-        return int((x.data >= 0).all()) - int((x.data < 0).all())
-    if (x.op == "pow" and whole_power(x) == 2) or (x.op == "mul" and x.args[0] is x.args[1]) or x.op == "exp":
-        return 1
-    if x.op in (*REARRANGING, "sum", "neg", "mul", "div"):
-        moving = sum(bool(arg.layers) for arg in x.args)
-        return math.prod(map(_sign, x.args)) * (-1 if x.op == "neg" else 1) * (moving < 2)
-    return 0
+def is_convex(term: Term, names: Collection[str], spec: Spec) -> bool:
+    """Whether a term that is quadratic in those layers is a sum of squares, each times what is never negative."""
+
+    @functools.cache
+    def sign(x: Expr) -> int:
+        if x.op == "const":
+            return int((x.data >= 0).all()) - int((x.data < 0).all())
+        if (x.op == "pow" and whole_power(x) == 2) or (x.op == "mul" and x.args[0] is x.args[1]):
+            return 1
+        if x.op in (*REARRANGING, "sum", "neg", "mul", "div"):
+            return math.prod(map(sign, x.args)) * (-1 if x.op == "neg" else 1)
+        counts = x.op == "feature" and spec.layers[x.data].unit in _COUNTS
+        return int(x.layers.isdisjoint(names) and (counts or x.op in ("exp", "softplus", "sigmoid", "abs", "relu")))
+
+    return isinstance(term, Formula) and sign(term.summand) > 0
 
 
 def _overridden(scheme: Scheme, layer: Layer, spec: Spec) -> Scheme:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from energyql.language import expr
+from energyql.language.degree import degree
 from energyql.language.expr import Expr, Shape, ShapeError
 from energyql.language.spec import Layer, Spec, Term
 from energyql.planning.derivative import gradient, in_order, rebuilt, spelled_out, substituted
@@ -118,7 +119,20 @@ def tilt(natural: Natural, field: Expr) -> Natural:
     return tuple(eta if number % 2 else plus(field, eta) for number, eta in enumerate(natural))
 
 
+def as_joint(layer: Layer, natural: Natural) -> Natural:
+    """A Gaussian's natural parameters, with the precisions on the diagonal of a matrix."""
+    diagonal = expr.reshape(expr.broadcast(natural[1], layer.shape), [-1])
+    return natural[0], times(diagonal, expr.const(np.eye(layer.size)))
+
+
+def _is_joint(layer: Layer, natural: Natural) -> bool:
+    return len(natural) == 2 and natural[1].size > layer.size
+
+
 def log_weight(layer: Layer, natural: Natural, feature: Expr) -> Expr:
+    if _is_joint(layer, natural):
+        pulled = expr.reduce("sum", times(natural[1], expr.reshape(feature, [-1])), [1])
+        return times(feature, minus(natural[0], expr.scale(expr.reshape(pulled, layer.shape), 0.5)))
     if len(natural) == 4:
         above = expr.apply("relu", feature)
         return plus(log_weight(layer, natural[:2], above), log_weight(layer, natural[2:], minus(feature, above)))
@@ -192,6 +206,9 @@ def _draw(layer: Layer, natural: Natural, anchor: Expr) -> Expr:
         spin = layer.unit == "spin"
         high = chance(expr.apply("sigmoid", expr.scale(linear, 1 + spin)), anchor)
         return minus(expr.scale(high, 2), ONE) if spin else high
+    if _is_joint(layer, natural):
+        vectors = flat([linear, special("normal", layer.shape, anchor)])
+        return special("solve", layer.shape, natural[1], vectors)
     if layer.unit == "gaussian":
         return plus(
             _over(linear, natural[1]), _over(special("normal", layer.shape, anchor), expr.apply("sqrt", natural[1]))
@@ -241,6 +258,18 @@ class Terms:
             slope = gradient(expr.apply("neg", plus(*own)), layer.name, layer.feature_shape) if own else ZERO
             self._fields[layer.name] = slope
         return self._at(self._fields[layer.name], features)
+
+    def conditional(self, layer: Layer, own: Natural, features: Mapping[str, Expr], weight: Expr = ONE) -> Natural:
+        """`own` under the weighted terms. They must be affine in each unit, or else quadratic in a Gaussian layer."""
+        bent = [x for x in self.summands if not layer.switch and degree(x, [layer.name]) > 1]
+        if not bent:
+            return tilt(own, times(weight, self.field(layer, features)))
+        features = {**features, layer.name: expr.broadcast(ZERO, layer.shape)}
+        slope = gradient(plus(*(expr.reduce("sum", x) for x in bent)), layer.name, layer.shape)
+        rows = [gradient(expr.take(slope, np.array(unit)), layer.name, layer.shape) for unit in range(layer.size)]
+        hessian, (linear, precision) = self._at(flat(rows), features), as_joint(layer, own)
+        precision = plus(precision, times(weight, expr.reshape(hessian, precision.shape)))
+        return plus(linear, times(weight, self.field(layer, features))), precision
 
     def draw(self, layer: Layer, natural: Natural, features: Mapping[str, Expr], anchor: Expr) -> Expr:
         if not layer.total:

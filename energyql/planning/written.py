@@ -63,9 +63,9 @@ class Writer:
 
     def natural(self, terms: Collection[Term], name: str, features: Features, boost: float = 1) -> symbolic.Natural:
         layer, many = self.spec.layers[name], [term for term in terms if len(term.layers) > 1 and boost != 1]
-        field = self.terms([term for term in terms if term not in many]).field(layer, features)
-        field = plus(field, expr.scale(self.terms(many).field(layer, features), boost)) if many else field
-        return symbolic.tilt(symbolic.own_natural(layer), field)
+        rest = self.terms([term for term in terms if term not in many])
+        natural = rest.conditional(layer, symbolic.own_natural(layer), features)
+        return self.terms(many).conditional(layer, natural, features, expr.const(boost))
 
     def drawn(self, name: str, natural: symbolic.Natural, features: Features, anchor: Expr) -> Expr:
         return self.terms(()).draw(self.spec.layers[name], natural, features, anchor)

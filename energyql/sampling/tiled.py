@@ -24,19 +24,23 @@ from energyql.planning.symbolic import GIVEN, STATE, given, minus, plus, times
 from energyql.sampling.taped import loaded
 from energyql.sampling.tuned import TunedGibbs
 
+# A joint draw's code grows as the cube of this.
+_LARGEST_JOINT = 32
 
-def can_tile(layout: Layout, colours: int = 0) -> bool:
-    """Whether a tape can draw each free layer: all at once, or in at most that many colours."""
 
-    def simple(name: str) -> bool:
-        layer, own = layout.spec.layers[name], layout.scheme(name).colours
-        joined = layer.switch and own is not None and own.max() < colours
-        joined = joined and all(isinstance(term, Coupling) for term in layout.curved((name,)))
-        return layer.unit in symbolic.UNITS and (joined or not layout.curved((name,)))
+def can_tile(layout: Layout, joint: bool = False, colours: int = 0) -> bool:
+    """Whether a tape can draw each free layer: all at once, as a `joint` Gaussian, or in at most that many colours."""
 
-    return (
-        bool(layout.free) and all(block.kernel == "gibbs" for block in layout.blocks) and all(map(simple, layout.free))
-    )
+    def drawable(name: str) -> bool:
+        layer, scheme, bent = layout.spec.layers[name], layout.scheme(name), layout.curved((name,))
+        if scheme.order == "joint":
+            return joint and layer.unit == "gaussian" and layer.size <= _LARGEST_JOINT
+        if layer.switch and scheme.colours is not None:
+            return bool(scheme.colours.max() < colours) and all(isinstance(term, Coupling) for term in bent)
+        return layer.unit in symbolic.UNITS and not bent
+
+    gibbs = all(block.kernel == "gibbs" for block in layout.blocks)
+    return bool(layout.free) and gibbs and all(map(drawable, layout.free))
 
 
 def counts_are_few(layout: Layout, values: Mapping[str, Any]) -> bool:
@@ -77,17 +81,17 @@ def _assembled(layout: Layout, layers: list[Layer], masked: frozenset[str], anne
     )
     features, falls = dict(zip(names, old, strict=True)), []
     for layer, before in zip(layers, old, strict=True):
-        natural = symbolic.tilt(
-            symbolic.given_natural(layer, "natural"), times(given("coldness"), terms.field(layer, features))
-        )
+        natural = terms.conditional(layer, symbolic.given_natural(layer, "natural"), features, given("coldness"))
+        joint = layout.scheme(layer.name).order == "joint"
+        if layer.name in masked and (joint or layer.total):
+            return None
         if annealed:
             reference = symbolic.given_natural(layer, "reference")
+            reference = symbolic.as_joint(layer, reference) if joint else reference
             excess = tuple(map(minus, natural, reference))
             natural = tuple(plus(times(eta, beta), base) for eta, base in zip(excess, reference, strict=True))
         drawn = terms.draw(layer, natural, features, before)
         if layer.name in masked:
-            if layer.total:
-                return None
             drawn = symbolic.choice(given(f"free/{layer.name}", *layer.feature_shape), drawn, before)
         features[layer.name] = drawn
         if annealed:
@@ -162,6 +166,8 @@ def tiled_kernel(target: Target, state: State) -> TiledGibbs | None:
     """One compiled kernel for the whole sweep. A single block is one draw, which torch makes as quickly."""
     layout = target.layout
     if "tiled" not in layout.derived:
-        layout.derived["tiled"] = TiledGibbs(layout) if can_tile(layout) and len(layout.blocks) > 1 else None
+        layout.derived["tiled"] = (
+            TiledGibbs(layout) if can_tile(layout, joint=True) and len(layout.blocks) > 1 else None
+        )
     kernel: TiledGibbs | None = layout.derived["tiled"]
     return kernel if kernel and counts_are_few(layout, state) and kernel.sweeps(target.masks, True) else None

@@ -209,7 +209,7 @@ def _has_chains_for(task: Task, method: str) -> bool:
     return (
         (method == "cd" or (method == "pcd" and not (exact or task.buffer)))
         and (method == "cd" or inputs or task.chains == task.batch_size)
-        and bool(gliding or (can_tile(layout, _MOST_COLOURS) and counts_are_few(layout, cells)))
+        and bool(gliding or (can_tile(layout, True, _MOST_COLOURS) and counts_are_few(layout, cells)))
         and {*layout.summed} != {*layout.free}
         # Shared chains would be weighed like the rows beside them.
         and (task.data.weights is None or not task.weighs_batches or method == "cd")
