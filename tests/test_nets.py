@@ -14,6 +14,7 @@ from energyql.ops.gait import AT_REST
 from energyql.sampling.landscape import Landscape
 from energyql.sampling.sweep import draw_factorised
 from energyql.sampling.taped import Taped, program
+from energyql.training import guards
 
 
 class Residual(nn.Sequential):
@@ -218,3 +219,14 @@ def test_a_product_of_gaussians_is_their_weighted_mean():
         "x"
     ]
     assert_mean(torch.cat([drawn, (drawn - 2.4) ** 2], 1), [2.4, 0.8])
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_rows_that_have_sunk_below_their_chains_are_pulled_no_further(paired):
+    noise = torch.randn(2, 100, generator=torch.Generator().manual_seed(0))
+    data, chains = (side.clone() for side in noise)
+    data[:10], chains[:10] = -1000, 1000
+    loss = guards.without_laggards(data.requires_grad_(), chains.requires_grad_(), 5, paired).sum()
+    down, up = torch.autograd.grad(loss, [data, chains])
+    assert down[:10].abs().max() < 1e-6 < down[10:].min() and up[:10].abs().max() < 1e-6
+    assert float(down.sum()) == pytest.approx(-float(up.sum()), rel=1e-4)

@@ -21,6 +21,7 @@ from helpers import (
 from scipy.special import logsumexp
 
 import energyql as eq
+from energyql.errors import InfinitePartitionError
 from energyql.training import fused, loop
 
 RBM = "visible v: binary[5]; hidden h: spin[3]; couple v -- h"
@@ -360,3 +361,22 @@ def test_draws_and_log_z_of_an_rbm(backend):
     assert_distribution([drawn["v"], drawn["h"]], [v, h], probability)
     assert rbm.log_partition().value == pytest.approx(log_z, abs=1e-9)
     np.testing.assert_allclose(array(rbm.log_likelihood(ROWS).rows), log_p(ROWS, p), atol=1e-9)
+
+
+def test_a_slow_divergence_goes_back_further_than_the_last_snapshot(monkeypatch):
+    """The run is doomed from update 80 at its first rate, but shows it only from 110."""
+    compiled, real, marks = model(RBM), loop.Loop._batches, []
+    monkeypatch.setattr(loop, "_SNAPSHOT_EVERY", 8)
+
+    def batches(self, first, count):
+        store = self.task.store
+        if first >= 80 and not self.at.retreats:
+            store["doomed"] = torch.ones(())
+        if first >= 110 and "doomed" in store:
+            marks.append(first)
+            raise InfinitePartitionError("ran away")
+        return real(self, first, count)
+
+    monkeypatch.setattr(loop.Loop, "_batches", batches)
+    history = compiled.fit(ROWS, method="pcd", steps=1, epochs=200, batch_size=len(ROWS))
+    assert len(marks) == 2 and history[-1]["update"] == 200

@@ -12,8 +12,10 @@ from energyql.planning.layout import Layout
 from energyql.sampling.chart import Chart
 from energyql.sampling.sweep import draw_factorised
 
-# Deviations above the data's mean energy at which a chain counts for half, and the least deviation, in nats a unit.
+# Deviations above the data's median energy at which a chain counts for half, and the least deviation, in nats a unit.
 _LAG, _LEAST_SPREAD = 2.0, 0.15
+# Deviations below it at which a row counts for half, and a normal deviation in median absolute ones.
+_SUNK, _DEVIATION = 5.0, 1.48
 # An update checks that many paths from noise to the data, between a share of noise from the second number up and the
 # third times that. There the energy must fall by the last number times the log of the volume.
 _PATHS, _NEAREST, _STRIDE, _STEEPNESS = 16, 0.3, 0.75, 1.5
@@ -42,14 +44,20 @@ def leak(layout: Layout, state: State, names: Sequence[str], generator: torch.Ge
     return torch.relu((near - far) / (3 * _FAR) + 0.5).mean()
 
 
-def without_laggards(data: Tensor, chains: Tensor, size: int) -> Tensor:
-    """[rows]: the data's energies less the chains' mean, leaving out chains that are still descending from noise.
+def without_laggards(data: Tensor, chains: Tensor, size: int, paired: bool) -> Tensor:
+    """[rows]: the data's energies less the chains', leaving out chains that are still descending from noise.
 
     Raising their energy teaches nothing, and has no end. Both sides are weighed by the same function of the energy.
+    A chain that is `paired` with a row shares its label. They get one weight, or a label with many laggards would sink.
     """
     with torch.no_grad():
-        spread = data.std(correction=0).clamp(min=max(1, _LEAST_SPREAD * size))
-        own, theirs = (((data.mean() - side) / spread + _LAG).sigmoid() for side in (data, chains))
+        # Medians, so that a few rows that run away cannot widen the window and follow it.
+        middle = data.median(0)[0]
+        spread = (_DEVIATION * (data - middle).abs().median(0)[0]).clamp(min=max(1, _LEAST_SPREAD * size))
+        own, theirs = (((middle - side) / spread + _LAG).sigmoid() for side in (data, chains))
+        own = own * ((data - middle) / spread + _SUNK).sigmoid()
+    if paired:
+        return own * theirs * (data - chains)
     return own * theirs.mean() / own.mean() * data - (theirs * chains).mean()
 
 

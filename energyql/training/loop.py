@@ -156,13 +156,16 @@ class Loop:
         if trouble:
             self._retreat(trouble)
         elif at.update % _SNAPSHOT_EVERY == 0:
+            # With no scores there is no best state, so an older good one stands in: divergence can build up slowly.
+            self.best = self._good if self.watch is None and at.update.bit_count() == 1 else self.best
             self._good = self._snapshot()
 
     def _retreat(self, trouble: str) -> None:
         at = self.at
         at.retreats += 1
         # The last good state may have been doomed already, so every other retreat goes further back.
-        self._restore(self.best if self.best and at.retreats % 2 == 0 else self._good, rows_too=True)
+        self._good = self.best if self.best and at.retreats % 2 == 0 else self._good
+        self._restore(self._good, rows_too=True)
         if self.fixed_rate or at.retreats > _MOST_RETREATS:
             advice = "lower lr, or leave it out" if self.fixed_rate else "check that the energy rises far from the data"
             raise TrainingError(

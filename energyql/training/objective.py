@@ -61,7 +61,8 @@ class Objective:
         together(joint, model)
         self.gap = joint.free_energy.detach().mean() - model.free_energy.detach().mean()
         if self.phases.replays(knobs):
-            loss = guards.without_laggards(joint.free_energy, model.free_energy, self.layout.size[0])
+            paired = bool(self.phases.held(knobs))
+            loss = guards.without_laggards(joint.free_energy, model.free_energy, self.layout.size[0], paired)
             return loss + guards.plateau(self.layout, tracked(live, live), task.generator), model
         return joint.free_energy - self._paired(model.free_energy, knobs), model
 
