@@ -43,12 +43,12 @@ def judge(mnist):
 
 def digits(name, seconds, seeds):
     mnist = dict(np.load(DATA / "mnist.npz"))
-    classifier, asked = judge(mnist), {"y": np.arange(200) % 10} if name == "jem" else {}
+    classifier, asked = judge(mnist), {"y": np.arange(1000) % 10} if name == "jem" else {}
     for seed in seeds:
         model = eq.compile(name, seed=seed)
         history = model.fit({key: mnist[f"{key}_train"] for key in model.spec.layers}, seconds=seconds)
         model.save(ROOT / "out" / f"{name}-{seconds:.0f}-{seed}.safetensors")
-        drawn = model.sample(200, given=asked)
+        drawn = model.sample(1000, given=asked)
         model.write_samples(ROOT / "out" / f"{name}-{seconds:.0f}-{seed}.png", {"x": drawn["x"][:100]})
         confidence, seen = classifier(drawn["x"]).softmax(1).max(1)
         line = f"{name}, seed {seed}: {history[-1]['update']} updates, {len(history) - 1} rollbacks; "
