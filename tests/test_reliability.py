@@ -60,8 +60,10 @@ def test_twenty_kills_leave_the_same_bits(name, tmp_path, monkeypatch, with_thre
     whole, stages = time.perf_counter() - began, set()
     for delay in np.random.default_rng(0).uniform(0, whole / 10, 20):
         if not (child := os.fork()):
-            train(name, path)
-            os._exit(0)
+            try:
+                train(name, path)
+            finally:
+                os._exit(0)
         time.sleep(0.02 + delay)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
@@ -231,6 +233,29 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 
 def test_it_works_after_a_fork(tmp_path):
     assert all(0 < mean < 1 for mean in map(float, run(FORK, tmp_path, OMP_NUM_THREADS="2").strip("[]\n").split(",")))
+
+
+KILLED_WHILE_DRAWING = """
+import faulthandler, io, os, signal, sys, numpy as np, tqdm, energyql as eq
+
+class Fatal(io.StringIO):
+    def write(self, _):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+model = eq.compile_string("visible v: binary[4]")
+tqdm.tqdm(disable=True)
+model.fit(np.eye(4), epochs=1, progress=True)
+if not (child := os.fork()):
+    sys.stderr = Fatal()
+    model.fit(np.eye(4), epochs=1, progress=True)
+assert os.waitpid(child, 0)[1] == signal.SIGKILL
+faulthandler.dump_traceback_later(30, exit=True)
+model.fit(np.eye(4), epochs=1, progress=True)
+"""
+
+
+def test_a_child_killed_while_it_draws_its_bar_does_not_hang_the_parent(tmp_path):
+    run(KILLED_WHILE_DRAWING, tmp_path, ENERGYQL_BACKEND="torch")
 
 
 USE = """

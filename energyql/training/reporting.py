@@ -1,6 +1,7 @@
 """What happens between chunks of updates: the progress bar, checkpoints and the user's callbacks."""
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
@@ -13,6 +14,16 @@ from energyql.training.fit import Run
 _CHECKPOINT_SECONDS = 10
 
 
+@functools.cache
+def _bar_type() -> Any:
+    """tqdm's own lock is shared with forked children, and one killed while it held that would hang every later fit."""
+    from tqdm.auto import tqdm
+
+    own: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    own.set_lock(threading.RLock())
+    return own
+
+
 class Reporter:
     def __init__(
         self,
@@ -21,15 +32,13 @@ class Reporter:
         callbacks: Sequence[Callable[[dict[str, Any]], Any]],
         progress: bool | None,
     ) -> None:
-        from tqdm.auto import tqdm
-
         self.run, self.save, self.callbacks = run, save, callbacks
         self.interrupted, progress = False, progress if run.group.rank == 0 else False
         self.saved_at, self.epoch = time.monotonic(), (0, 0)
         self.shares = [stage.share for stage in run.stages]
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
         # With `progress` left open, the bar shows only on a terminal or in a notebook.
-        self.bar = tqdm(
+        self.bar = _bar_type()(
             total=1.0,
             bar_format=layout,
             disable=None if progress is None else not progress,
