@@ -1,6 +1,6 @@
 """Four energies in the plane, with pictures: a net, denoising, a conditional density, and a product of two models.
 
-python examples/densities.py [SECONDS for each]
+python examples/densities.py [EPOCHS for each]
 """
 
 import sys
@@ -13,23 +13,23 @@ from sklearn.datasets import make_moons
 import energyql as eq
 
 warnings.simplefilter("ignore", eq.MixingWarning)
-seconds, rng = float(sys.argv[1]) if len(sys.argv) > 1 else 10, np.random.default_rng(0)
+epochs, rng = int(sys.argv[1]) if len(sys.argv) > 1 else 300, np.random.default_rng(0)
 moons, held_out = np.split(make_moons(6000, noise=0.08, random_state=0)[0], [5000])
 Path("out").mkdir(exist_ok=True)
 
 density = eq.compile("density", seed=0)
-density.fit(moons, seconds=seconds)
+density.fit(moons, epochs=epochs)
 print("a net, by maximum likelihood:", density.log_likelihood(held_out))
 eq.plot.density(density, moons).savefig("out/density.png")
 
 denoiser = eq.compile("denoising", seed=0)
-denoiser.fit(moons, seconds=seconds)
+denoiser.fit(moons, epochs=epochs)
 print("a net, by denoising:", denoiser.log_likelihood(held_out))
 eq.plot.samples(denoiser, denoiser.sample(1000), moons).savefig("out/denoising.png")
 
 # Where the moons overlap, the height has two modes, which a regression would average.
 conditional = eq.compile("conditional_ebm", seed=0)
-conditional.fit({"c": moons[:, 0], "x": moons[:, 1]}, seconds=seconds)
+conditional.fit({"c": moons[:, 0], "x": moons[:, 1]}, epochs=epochs)
 heights = conditional.sample(1000, given={"c": held_out[:, 0]}, steps=100)["x"]
 pairs = density.sample(1000, given=np.column_stack([held_out[:, 0], heights]))
 eq.plot.samples(density, pairs, moons).savefig("out/conditional.png")

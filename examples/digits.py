@@ -6,12 +6,12 @@ from sklearn.datasets import load_digits
 
 import energyql as eq
 
-seconds = float(sys.argv[1]) if len(sys.argv) > 1 else 8
+epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
 digits = load_digits().data
 model = eq.compile("digits", seed=0)
 print(model.plan, flush=True)
-model.fit(digits[:1500], seconds=seconds)
-print("held-out log-likelihood:", model.log_likelihood(digits[1500:], effort=seconds / 4))
+model.fit(digits[:1500], epochs=epochs)
+print("held-out log-likelihood:", model.log_likelihood(digits[1500:], effort=1))
 # Each picture is the probability of its pixels, given one draw of the hidden units.
 model.write_samples("out/digits.png", model.infer({"h": model.sample(100)["h"]}))
 print("samples: out/digits.png")

@@ -1,6 +1,6 @@
 """A joint energy model of 8 x 8 digits. One net classifies them, draws a class on request, and spots what is no digit.
 
-python examples/images.py [SECONDS]. For 28 x 28 images, use the bundled `jem` or `image_ebm`.
+python examples/images.py [EPOCHS]. For 28 x 28 images, use the bundled `jem` or `image_ebm`.
 """
 
 import sys
@@ -22,7 +22,7 @@ model = eq.compile_string(
     """,
     seed=0,
 )
-model.fit({"x": x[:1500], "y": y[:1500]}, seconds=float(sys.argv[1]) if len(sys.argv) > 1 else 30)
+model.fit({"x": x[:1500], "y": y[:1500]}, epochs=int(sys.argv[1]) if len(sys.argv) > 1 else 100)
 test = x[1500:]
 print(f"held-out accuracy: {np.mean(model.infer({'x': test})['y'][:, 0].argmax(1).numpy() == y[1500:]):.3f}")
 model.write_samples("out/jem.png", model.sample(100, given={"y": np.arange(100) % 10}, steps=60))

@@ -1,6 +1,6 @@
 """Fit a Potts model to an alignment, check its samples' pair correlations, and draw its contact map.
 
-python examples/proteins.py FAMILY.fasta [SECONDS]
+python examples/proteins.py FAMILY.fasta [EPOCHS]
 """
 
 import sys
@@ -11,10 +11,10 @@ import numpy as np
 
 import energyql as eq
 
-path, seconds = sys.argv[1], float(sys.argv[2]) if len(sys.argv) > 2 else 20
+path, epochs = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 30
 family = eq.bio.read_fasta(path)
 model = eq.compile_string(eq.starter_model(path), seed=0)
-model.fit(family, seconds=seconds)
+model.fit(family, epochs=epochs)
 with warnings.catch_warnings(action="ignore", category=eq.MixingWarning):
     drawn = model.sample(10_000)["v"].numpy()
 

@@ -36,7 +36,7 @@ def figures(name, tmp_path, monkeypatch, capsys, *arguments):
 @pytest.mark.filterwarnings("ignore::energyql.MixingWarning")
 def test_the_demo(tmp_path, monkeypatch, capsys):
     # Independent pixels score -26.6.
-    assert figures("digits.py", tmp_path, monkeypatch, capsys, "2")[0] > -25
+    assert figures("digits.py", tmp_path, monkeypatch, capsys, "300")[0] > -25
     assert (tmp_path / "out" / "digits.png").exists()
 
 
@@ -51,13 +51,13 @@ def test_other_examples(name, count, tmp_path, monkeypatch, capsys):
 
 
 def test_densities(tmp_path, monkeypatch, capsys):
-    found = figures("densities.py", tmp_path, monkeypatch, capsys, "1.5")
+    found = figures("densities.py", tmp_path, monkeypatch, capsys, "30")
     # One Gaussian scores -1.9 on the moons.
     assert found[0] > -1.5 and len(list((tmp_path / "out").glob("*.png"))) == 4
 
 
 def test_images(tmp_path, monkeypatch, capsys):
-    accuracy, separation = figures("images.py", tmp_path, monkeypatch, capsys, "3")
+    accuracy, separation = figures("images.py", tmp_path, monkeypatch, capsys, "10")
     assert accuracy > 0.8 and separation > 0.7 and (tmp_path / "out" / "jem.png").exists()
 
 
@@ -77,5 +77,5 @@ def test_features(tmp_path, monkeypatch, capsys):
 
 
 def test_proteins(tmp_path, monkeypatch, capsys, public_data):
-    assert figures("proteins.py", tmp_path, monkeypatch, capsys, str(public_data("WW_domain.fasta")), "8")[0] > 0.85
+    assert figures("proteins.py", tmp_path, monkeypatch, capsys, str(public_data("WW_domain.fasta")), "8")[0] > 0.9
     assert (tmp_path / "out" / "contacts.png").exists()

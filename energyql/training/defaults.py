@@ -57,4 +57,10 @@ def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
         lr /= 4
     if layout.neural:
         return Knobs(stage.method, lr, 10 if layout.narrow else 20)
+    within = [
+        term.ends[0] for term in terms if isinstance(term, Coupling) and term.kind == "dense" and len(term.layers) == 1
+    ]
+    if any(spec.layers[name].categorical for name in within):
+        # A Potts model's chains are slow to enter a mode of rare letters, which grows unchecked until they do.
+        return Knobs(stage.method, lr / 2, 8)
     return Knobs(stage.method, lr, 1 if stage.method == "cd" and stage.shallow else 3)
