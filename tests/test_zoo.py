@@ -202,6 +202,18 @@ def test_conditional_ebm():
     assert np.allclose(array(model.infer({"c": [[-2], [2]]})["x"])[:, 0], [-1.25, 2.75], atol=0.4)
 
 
+def test_scoring_a_conditional_ebm_between_cycles_helps_it():
+    """Enough epochs to be scored. The truth has two heights, 2 apart, each with a deviation of 0.1."""
+    rng = np.random.default_rng(0)
+    c = rng.uniform(-1, 1, 6000)
+    x = c + rng.choice([-1, 1], 6000) + 0.1 * rng.normal(size=6000)
+    trained = eq.compile("conditional_ebm", seed=0)
+    history = trained.fit({"c": c[:5000], "x": x[:5000]}, epochs=50)
+    found = trained.log_likelihood({"c": c[5000:], "x": x[5000:]}, effort=0.01)
+    assert len(history) > 1 and all(record["decay"] < 0.1 for record in history)
+    assert found.method == "quadrature" and found.value > -np.log(2 * 0.1 * np.sqrt(2 * np.pi * np.e)) - 0.15
+
+
 def test_logistic_regression():
     w, b = np.meshgrid(*[np.linspace(-12, 12, 400)] * 2)
     logits = w[..., None] * [-2, -1, 0.5, 1, 2] + b[..., None]

@@ -25,6 +25,8 @@ _TOLERANCE = 1e-4
 # A sum that is no better than this when the grid is at its finest is left to annealing.
 _USABLE = 0.02
 _MOST_POINTS = 2**20
+# In evaluations of the energy for a row. However small the budget, refusing a sum of fewer would save nothing.
+_SHORTEST_ANNEAL = 4096
 
 
 class Integral(NamedTuple):
@@ -124,7 +126,7 @@ def integral(target: Target, state: State, microseconds: float, wanted: Collecti
     (features, products), state = target.layout.size, exact.in_double(state)
     axes = sum(state.unit(name).layer.size for name in target.layout.sliding)
     each = (0.2 + features / 300 + products / 50_000) * 2 ** found[1].log_states
-    points = max(microseconds / each, 2**17) / state.rows
+    points = max(max(microseconds / each, 2**17) / state.rows, _SHORTEST_ANNEAL / 2 ** found[1].log_states)
     if points < 6 * _FIRST[axes] ** axes:
         return None
     parts = []

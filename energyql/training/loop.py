@@ -205,7 +205,9 @@ class Loop:
         if failed:
             at.failures, knobs = at.failures + 1, monitor.gentler(knobs, at.failures)
         if not failed or knobs.decay > at.best_knobs.decay:
-            knobs = replace(knobs, decay=monitor.evidence_decay(self.task, now, at.offset))
+            decay = monitor.evidence_decay(self.task, now, at.offset)
+            # The penalty may be what failed, and the weights that it crushed would then ask for more.
+            knobs = replace(knobs, decay=min(decay, knobs.decay) if failed else decay)
         may_temper = "method" not in watch.fixed and knobs.method == "pcd" and (failed or not at.tried_tempering)
         # Continuous chains jump between modes by themselves.
         may_temper = may_temper and not self.layout.sliding

@@ -67,10 +67,11 @@ def _likelihoods(task: Task, parts: list[Dataset], microseconds: float) -> Itera
 @torch.no_grad()
 def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float, most_rows: int) -> Score:
     spec, sparse = task.energy.spec, families.bipartite(task.energy.spec)
-    features, products = task.energy.structure.layout(spec.modelled).size
+    layout = task.energy.structure.layout(spec.modelled)
     costly = not sparse and (spec.named("input") or task.positive != "exact" or task.data.has_missing)
     # The same rows every time: fewer of them where each needs an estimate of its own.
-    rows = max(_FEWEST_ROWS, min(_MOST_ROWS, _COSTLY_WORK // (200 * features + products))) if costly else _MOST_ROWS
+    affordable = 0 if layout.sliding else _COSTLY_WORK // (200 * layout.size[0] + layout.size[1])
+    rows = max(_FEWEST_ROWS, min(_MOST_ROWS, affordable)) if costly else _MOST_ROWS
     parts = [_some(data, min(rows, most_rows)) for data in (train, valid) if data is not None]
     if sparse:
         found = [(held_out_scores(task, sparse, part), 0.0) for part in parts]
@@ -112,6 +113,8 @@ def evidence_decay(task: Task, now: Score, offset: float) -> float:
     penalty to that count over twice the squared weights. Held-out scores peak at about 1.5 times that.
     """
     size = sum(float(task.params[name].square().sum()) for name in task.learning if task.decayed(name))
+    # An untrained model's scores may scatter far more widely than these, and its offset with them.
+    offset = max(-2 * now.chance, min(2 * now.chance, offset))
     # With the offset taken out, the rows' own difficulty leaves less than half of the gap's error.
     gap = now.train - now.valid - offset - 0.4 * now.chance
     return 0.75 * max(0.0, gap) / size if size else 0.0
