@@ -15,7 +15,7 @@ from energyql.evaluation.exact import Masks
 from energyql.evaluation.posterior import Means, posterior_means
 from energyql.evaluation.sparse import Sparse, stored
 from energyql.evaluation.tiled import tiled_means
-from energyql.io.cells import take
+from energyql.io.cells import Streamed, take
 from energyql.io.data import Dataset, unit_values
 from energyql.planning import families
 
@@ -118,7 +118,8 @@ class Posterior:
         sizes = [(self.spec.readouts.get(name) or self.spec.layers[name].feature).size for name in asked]
         memory.check("the means", 2 * len(self.data) * sum(sizes), self.base.like, "ask for some layers= or cells=")
         method, _, _, corrections = self.options
-        if means := tiled_means(self.base, self.data, asked, method, corrections):
+        streamed = self.sparse and isinstance(self.data.columns[self.sparse.visible.name].cells, Streamed)
+        if not streamed and (means := tiled_means(self.base, self.data, asked, method, corrections)):
             return means
         sparse = self.sparse and self.spec.readouts.keys().isdisjoint(asked)
         if self.sparse and sparse and self.sparse.visible.name not in asked:

@@ -26,6 +26,7 @@ ROWS = clusters(400, units=32, noise=0.1)[0]
 JOBS = {
     "deep": (f"{RBM};hidden g: binary[6];couple h -- g", ROWS, {"epochs": 250}),
     "fused": (f"{RBM};couple v -- v", ROWS, {"epochs": 250, "method": "pcd", "steps": 1}),
+    "general": (f"{RBM};couple h -- h", ROWS, {"epochs": 250, "method": "pcd", "steps": 1}),
     "directed": (f"{RBM.replace('v -- h', 'h -> v')};hidden g: binary[6];couple h -- g", ROWS, {"epochs": 12}),
     "neural": (
         "visible x: real(0, 1)[40];net f = linear(8) | silu | linear(1);energy f(x)",

@@ -179,7 +179,7 @@ def test_a_dropped_cell_is_predicted_as_if_it_were_added():
 
 
 @pytest.mark.parametrize("text", DROPPED)
-def test_the_gradient_under_drop(text):
+def test_the_gradient_under_drop(text, backend):
     params = randomise(compiled := model(text))
     exact = numeric_gradient(lambda at: np.mean([log_probability(at, row) for row in RATINGS]), params)
     found = one_step_gradient(compiled, np.tile(RATINGS, (2500, 1)), method="cd", steps=12)

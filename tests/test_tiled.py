@@ -47,7 +47,10 @@ def data_for(compiled, rows):
             rows,
         )
         state = draw_factorised(*conditioned(state, {}, keep=compiled.spec.modelled), compiled._random)
-    return {name: state[name] for name in compiled.spec.observed}
+    data = {name: state[name] for name in compiled.spec.observed}
+    for layer in (layer for layer in compiled.spec.layers.values() if layer.presence):
+        data[layer.name] = data[layer.name].masked_fill(state[layer.presence] == 0, -1 if layer.categorical else np.nan)
+    return data
 
 
 DEEP = "visible v: gaussian[5];visible t: binary[19];hidden a: binary[4];hidden b: spin[18];hidden j: categorical(3)[2]"
@@ -57,7 +60,12 @@ LABELLED = "visible v: binary[19];visible y: categorical(3);visible s: spin[2];h
 NET = "net f = linear(17) | silu | linear(5) | tanh | linear(1)"
 JOINT = "visible v: gaussian[2, 3];hidden g: binary[5];hidden h: spin[2];param C[6, 5];couple v -- h"
 JOINT += ";energy sum(30 * g * (flatten(v.z) @ C + 0.1)^2)"
+DROPPED = [
+    "visible v: gaussian[19] with missing=drop;hidden h: binary[18];couple v -- h",
+    "visible v: categorical(3)[4] with missing=drop;visible s: spin[2, 3] with missing=drop;hidden h: spin[20];couple v, s -- h",
+]
 UPDATES = [
+    *((text, {"method": "cd"}) for text in DROPPED),
     (JOINT, {"method": "pcd"}),
     *((text, {"method": method}) for text in MODELS for method in ("cd", "pcd")),
     ("input n: real;visible v: multinomial(n)[21];hidden h: binary[14];couple n, v -- h", {"method": "pcd"}),
@@ -182,7 +190,7 @@ def test_the_result_does_not_depend_on_how_updates_fall_into_calls():
 @pytest.mark.parametrize(
     ("text", "method", "unknown"),
     [
-        *((text, None, ()) for text in MODELS),
+        *((text, None, ()) for text in MODELS + DROPPED),
         (DEEP, "mean_field", ()),
         (DEEP, "mean_field", ("v",)),
         (BELIEF, "mean_field", ()),
@@ -195,8 +203,9 @@ def test_means_are_those_of_the_reference(text, method, unknown, monkeypatch):
     compiled._training.learned = {f"recognition/{name}": x.detach().flip(0) for name, x in compiled.params.items()}
     data = {name: rows for name, rows in data_for(compiled, 301).items() if name not in unknown}
     data |= {"v": 1.5 * data["v"] + 0.5} if "range" in text else {}
-    tuned = compiled.infer(data, method=method)
+    tuned = compiled.infer(data, method=method, layers=[n for n in compiled.spec.modelled if n not in data])
     layout = compiled._energy.structure.layout(tuned, ())
     assert any(key[0] == "means" and found for key, found in layout.derived.items())
     monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
-    assert all(torch.allclose(tuned[n], mean, atol=2e-4) for n, mean in compiled.infer(data, method=method).items())
+    reference = compiled.infer(data, method=method)
+    assert all(torch.allclose(mean, reference[name], atol=2e-4) for name, mean in tuned.items())

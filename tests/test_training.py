@@ -112,6 +112,8 @@ def test_penalties():
         "visible v: spin[20] with bias=none; hidden h: binary[3]; param b[20]; param W[3, 20]; energy -h @ W @ v - b @ v",
         "visible v: binary[20]; hidden h: binary[4]; hidden g: binary[4]; couple v -- h; couple g -- v with weight=transpose(v_h)",
         "visible v: binary[20]; hidden h: binary[5]; hidden g: spin[3]; couple v -- h; couple h -- g",
+        "visible v: binary[20]; hidden h: spin[12]; couple v -- h, v; couple h -- h",
+        "visible v: binary[20]; hidden h: categorical(3)[9]; hidden g: binary[5]; couple v -- h, g; couple h -- h, g",
     ],
 )
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -126,7 +128,7 @@ def test_fused_updates_follow_the_reference(text, optimizer, monkeypatch, with_t
         monkeypatch.setenv("ENERGYQL_BACKEND", path)
         learner = model(text, seed)
         start = randomise(learner, 0.3, seed=2)
-        lateral = {name: array(learner.coupling(name)) for name in start if name == "v_v"}
+        lateral = {name: array(learner.coupling(name)) for name in start if name in ("v_v", "h_h")}
         learner.fit(
             data,
             method="pcd",

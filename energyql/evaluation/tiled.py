@@ -1,4 +1,4 @@
-"""Posterior means of complete rows on a tape, straight from the user's array. `posterior_means` is the reference."""
+"""Posterior means on a tape, straight from the user's array. `posterior_means` is the reference."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -73,7 +73,7 @@ def tiled_means(
     """In the units of x. None where no tape serves."""
     spec = base.energy.spec
     absent = [name for name in spec.modelled if name not in data.columns]
-    if method == "sampled" or data.has_missing or not names or not {*names} <= {*absent} or torch.is_grad_enabled():
+    if method == "sampled" or data.has_unknowns or not names or not {*names} <= {*absent} or torch.is_grad_enabled():
         return None
     layout = base.energy.structure.layout(absent, set(absent).difference(names))
     worthwhile = len(data) >= _FEWEST_ROWS or layout.size[1] < _FEW_PRODUCTS * len(data)

@@ -45,6 +45,12 @@ class Dataset:
     def has_missing(self) -> bool:
         return any(column.has_missing for column in self.columns.values())
 
+    @property
+    def has_unknowns(self) -> bool:
+        """Missing cells that must be summed over, as dropped ones need not."""
+        dropped = {column.marks.layer.name for column in self.columns.values() if column.marks}
+        return any(column.has_missing for name, column in self.columns.items() if name not in dropped)
+
     def _index_on(self, device: torch.device) -> Tensor:
         if device not in self._moved:
             self._moved[device] = self.index.to(device)
@@ -239,7 +245,8 @@ def _presence(layer: Layer, own: Column | None, spec: Spec) -> Column:
     if own is None or not own.has_missing:
         return Column(gate, torch.ones(1, layer.size))
     shape = len(own.cells), layer.size
-    return Column(gate, Streamed(shape, lambda rows: ~own.missing(take(own.cells, torch.from_numpy(rows)))))
+    cells = Streamed(shape, lambda rows: ~own.missing(take(own.cells, torch.from_numpy(rows))))
+    return Column(gate, cells, marks=own)
 
 
 def bind(

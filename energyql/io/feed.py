@@ -1,6 +1,7 @@
 """The data as compiled kernels read it: one array of bytes or of floats, with the layers side by side."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ _GATHERED_CELLS = 2**20
 
 def read(column: Column, cells: Expr, drawn: bool) -> Expr:
     """As `unit_values`, but giving features."""
+    if column.marks:
+        # Nothing is less than NaN, and a missing category may also be -1.
+        mark = cells if column.marks.layer.categorical else symbolic.minus(cells, cells)
+        return symbolic.special("less", cells.shape, expr.const(-0.5), mark)
+    if column.has_missing:
+        cells = symbolic.special("known", cells.shape, cells, expr.const(column.filler))
     value = symbolic.plus(expr.scale(cells, column.scale), expr.const(column.shift))
     value = symbolic.chance(value, cells) if column.fractional and drawn else value
     value = symbolic.minus(expr.scale(value, 2), symbolic.ONE) if column.layer.unit == "spin" else value
@@ -27,15 +34,19 @@ def read(column: Column, cells: Expr, drawn: bool) -> Expr:
 
 def reading(data: Dataset) -> tuple[Any, ...]:
     """All that `read` depends on."""
-    return tuple((name, column.scale, column.shift, column.fractional) for name, column in data.columns.items())
+    return tuple(
+        (name, column.scale, column.shift, column.fractional, column.has_missing, column.filler, bool(column.marks))
+        for name, column in data.columns.items()
+    )
 
 
 class Feed:
     def __init__(self, data: Dataset) -> None:
-        distinct = {id(column.cells): column.cells for column in data.columns.values()}
+        sources = {name: (column.marks or column).cells for name, column in data.columns.items()}
+        distinct = {id(cells): cells for cells in sources.values()}
         self.cells = list(distinct.values())
-        *starts, self.width = np.cumsum([0, *(cells.shape[1] for cells in self.cells)]).tolist()
-        self.starts = {name: starts[list(distinct).index(id(column.cells))] for name, column in data.columns.items()}
+        *starts, self.width = accumulate((cells.shape[1] for cells in self.cells), initial=0)
+        self.starts = {name: starts[list(distinct).index(id(cells))] for name, cells in sources.items()}
 
     @property
     def direct(self) -> Tensor | None:

@@ -27,6 +27,8 @@ class Column:
     has_missing: bool = False
     # A valid cell, to stand where one is missing.
     filler: float = 0.0
+    # Under `missing=drop`, for the layer that is 1 where a cell is present: the column that has those cells.
+    marks: "Column | None" = None
 
     def missing(self, cells: Tensor) -> Tensor:
         return _missing(cells, self.layer)
@@ -53,7 +55,14 @@ def _survey(cells: Cells, layer: Layer) -> _Survey:
         cells = torch.from_numpy(np.append(cells.matrix.data, absent))[:, None]
     for chunk in chunks(cells, _CHUNK_CELLS):
         low, high = map(float, chunk.aminmax())
-        if math.isnan(low) or (layer.categorical and low < 0):
+        if math.isnan(low):
+            # The least cell stands in for the missing ones, which is quicker than picking out the others.
+            found.has_missing, low = True, float(chunk.nan_to_num(math.inf, math.inf, -math.inf).min())
+            if low == math.inf and chunk.isnan().all():
+                continue
+            chunk = chunk.nan_to_num(low, math.inf, -math.inf)
+            high = float(chunk.max())
+        if layer.categorical and low < 0:
             present = chunk[~_missing(chunk, layer)]
             found.has_missing |= present.numel() < chunk.numel()
             if not present.numel():

@@ -25,7 +25,7 @@ from energyql.ops.instructions import (
     SUB,
     TANH,
 )
-from energyql.ops.simd import LANES, cos, exp, fma, if_less, kernel, load, log, sin, splat, sqrt, store
+from energyql.ops.simd import LANES, cos, exp, fma, if_equal, if_less, kernel, load, log, sin, splat, sqrt, store
 
 # Chebyshev's fit to log(erfcx(z) / t) in 2 t - 1, with t = 1 / (1 + z / 2), highest power first. It is within 2e-7.
 _ERFCX = (
@@ -114,11 +114,10 @@ def elementwise(memory: Any, now: Any) -> None:
             store(
                 memory, out + i * LANES, x + y if op == ADD else x * y if op == MUL else x - y if op == SUB else x / y
             )
-    elif op == LESS:
+    elif op <= LESS:
         for i in range(now.size):
-            store(
-                memory, out + i * LANES, if_less(load(memory, a + i * a_step), load(memory, b + i * b_step), 1.0, 0.0)
-            )
+            x, y = load(memory, a + i * a_step), load(memory, b + i * b_step)
+            store(memory, out + i * LANES, if_less(x, y, 1.0, 0.0) if op == LESS else if_equal(x, x, x, y))
     elif op == SIGMOID:
         for i in range(0, now.size * LANES, LANES):
             store(memory, out + i, _sigmoid(load(memory, a + i)))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from energyql.ops.dense import REFRESH, TILE, draw, forget, pull, relax
+from energyql.ops.dense import REFRESH, TILE, draw, forget, pull, read_cells, relax
 from energyql.ops.network import Net, Work
 from energyql.ops.philox import fill_uniform
 from energyql.ops.simd import (
@@ -31,7 +31,9 @@ class Recipe(NamedTuple):
     uses: Any
     sources: Any
     # The hidden layers from the data up. After an upward pass they get rounds of mean field, or Gibbs sweeps.
+    # Where rows keep chains of their own, this is the order of a sweep, and so many at its start are summed out.
     upward: Any
+    averaged: int
     rounds: int
     sweeps: int
     # How many of the first layers are summed out of the chains.
@@ -54,6 +56,9 @@ class Data(NamedTuple):
     weight: Any
     # [updates, 2]: the learning rate, and the rate at which the centres follow the data.
     rates: Any
+    # Empty, or the rows' own chains as `chains.laid_out` gives them.
+    own: Any
+    own_index: Any
 
 
 class Learned(NamedTuple):
@@ -156,6 +161,35 @@ def _settle(
 
 
 @kernel
+def _follow(
+    net: Net,
+    work: Work,
+    recipe: Recipe,
+    data: Data,
+    learned: Learned,
+    first: int,
+    last: int,
+    key: int,
+    now: int,
+    update: int,
+) -> None:
+    """The positive phase, where each row keeps a chain. A batch with a new row gets twice the sweeps."""
+    steps = recipe.steps
+    for place in data.own_index[now]:
+        steps = steps if data.own[place, -1] else 2 * recipe.steps
+    for row in range(first, last):
+        forget(work, row, learned.bias)
+        cells = data.own[data.own_index[now, row]]
+        for target in recipe.upward[: len(recipe.upward) if cells[-1] else 0]:
+            read_cells(net, work.x[row], target, cells)
+    for step in range(steps):
+        for target in recipe.upward:
+            _gibbs(net, work, learned, target, first, last, key, update, step)
+    for target in recipe.upward[: recipe.averaged]:
+        _average(net, work, learned.bias, target, first, last, 1.0, 0.0)
+
+
+@kernel
 def _run_chains(
     net: Net, work: Work, recipe: Recipe, learned: Learned, first: int, last: int, key: int, update: int
 ) -> None:
@@ -189,7 +223,10 @@ def run_phases(
         _read_data(net, work, recipe, data, row, data.index[now, row], key, first + now)
         scratch.coefficient[row] = data.weight[now, row] / batch
     for row in range(start, end, TILE):
-        _settle(net, work, recipe, learned, row, min(end, row + TILE), key, first + now)
+        if len(data.own):
+            _follow(net, work, recipe, data, learned, row, min(end, row + TILE), key, now, first + now)
+        else:
+            _settle(net, work, recipe, learned, row, min(end, row + TILE), key, first + now)
     low, high = batch + chains * piece // pieces, batch + chains * (piece + 1) // pieces
     for row in range(low, high):
         scratch.coefficient[row] = -(data.weight[now, row - batch] if recipe.restart else 1.0) / chains

@@ -215,6 +215,12 @@ def train(
             _step_biases(recipe, learned, scratch, data.rates[tick // 2, 0])
         else:
             _gather(data, learned, scratch, tick // 2)
+            # Not in a piece: a batch may hold a row twice.
+            for row in range(batch if len(data.own) else 0):
+                cells = data.own[data.own_index[tick // 2, row]]
+                cells[len(cells) - 1] = 1.0
+                for target in recipe.upward[recipe.averaged :]:
+                    write_cells(net, work.x[row], target, cells)
     for chain in range(len(learned.chains)):
         for target in range(len(net.layers)):
             write_cells(net, work.x[batch + chain], target, learned.chains[chain])

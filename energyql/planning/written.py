@@ -78,6 +78,11 @@ class Writer:
                 weight, means[layer.name] = symbolic.log_normaliser(layer, natural), symbolic.mean(layer, natural)
             else:
                 weight = symbolic.log_weight(layer, symbolic.own_natural(layer), features[layer.name])
+            if layer.presence:
+                present = expr.reshape(
+                    features[layer.presence], [*layer.shape, *[1] * (len(weight.shape) - len(layer.shape))]
+                )
+                weight = times(weight, present)
             parts.append(expr.apply("neg", expr.reduce("sum", weight)))
         return Phase(plus(*parts), means)
 

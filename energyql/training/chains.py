@@ -1,6 +1,6 @@
 """The chains that training keeps: shared persistent ones, tempered ones, and one for each row of the data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -98,7 +98,7 @@ def persistent(task: Task, knobs: Knobs, first: Move | None = None) -> tuple[Tar
     return target, state
 
 
-def row_tables(task: Task, key: str, target: Target, state: State) -> tuple[Tensor, dict[str, Tensor]]:
+def _row_tables(task: Task, key: str, target: Target, state: State) -> tuple[Tensor, dict[str, Tensor]]:
     """Which rows of the data have a chain under that key, and each layer's table of them."""
     key, rows = f"rows/{key}", len(task.data)
     if len(task.store.get(f"{key}/seen", ())) != rows:
@@ -113,6 +113,28 @@ def row_tables(task: Task, key: str, target: Target, state: State) -> tuple[Tens
     return task.store[f"{key}/seen"], {name: task.store[f"{key}/of/{name}"] for name in _kept(target, state)}
 
 
+def laid_out(
+    task: Task, key: str, target: Target, state: State, names: Sequence[str], batches: Tensor
+) -> tuple[Tensor, Tensor, Callable[[], None]]:
+    """For a compiled kernel: a table of those rows' own chains, each row's place in it, and what stores it afterwards.
+
+    It has the named layers side by side, and a last column that is 1 where a chain has begun.
+    """
+    (rows, index), (seen, tables) = batches.unique(return_inverse=True), _row_tables(task, key, target, state)
+    sizes = [task.energy.spec.layers[name].size for name in names]
+    table = torch.zeros(len(rows), sum(sizes) + 1, dtype=torch.float32)
+    parts, table[:, -1] = dict(zip(names, table[:, :-1].split(sizes, 1), strict=True)), seen[rows]
+    for name, own in tables.items():
+        parts[name].copy_(own[rows].flatten(1))
+
+    def put_back() -> None:
+        seen[rows] = True
+        for name, own in tables.items():
+            own[rows] = parts[name].to(own.dtype).reshape(-1, *own.shape[1:])
+
+    return table, index, put_back
+
+
 def per_row(
     task: Task,
     key: str,
@@ -124,7 +146,7 @@ def per_row(
     first: Move | None = None,
 ) -> State:
     """Advance each row's own chain. A row that is new starts at `start`, and gets more sweeps."""
-    seen, tables = row_tables(task, key, target, state)
+    seen, tables = _row_tables(task, key, target, state)
     if task.settled.get(key) is not seen and seen.all():
         task.settled[key] = seen
     everyone = task.settled.get(key) is seen or bool(seen[rows].all())

@@ -12,6 +12,8 @@ from energyql.training.task import Knobs, Task
 
 _HELD_OUT = 0.2
 _SURVEYED_ROWS = 256
+# A cell that a tape reads costs that share of one that is gathered; and torch's overhead is that of so many cells.
+_TAPE_SHARE, _OVERHEAD_CELLS = 0.025, 3500
 
 
 def cells_a_row(task: Task, parts: Bipartite) -> float:
@@ -23,6 +25,11 @@ class SparseObjective(Objective):
     def __init__(self, task: Task, parts: Bipartite) -> None:
         super().__init__(task)
         self.parts, self.filled = parts, cells_a_row(task, parts)
+
+    @property
+    def is_well_filled(self) -> bool:
+        """Whether a tape, which reads the empty cells too, is the quicker."""
+        return self.filled + _OVERHEAD_CELLS / self.task.batch_size > _TAPE_SHARE * self.parts.visible.size
 
     def cost(self, knobs: Knobs) -> float:
         gathered = self.task.batch_size * self.filled * self.parts.visible.width * self.parts.hidden.feature.size

@@ -3,6 +3,7 @@
 It reads and leaves the same store as `Objective`, so a run can move between the two.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,14 +50,15 @@ def fusable(task: Task) -> bool:
         all(layer.switch and layer.role != "input" for layer in spec.layers.values())
         and not (spec.penalties or spec.kernels or task.predict or task.data.has_missing or task.group.size > 1)
         and not any(spec.params[name].l1 or spec.params[name].l2 for name in biases)
-        and (task.positive in ("mean_field", "refined") or not coupled)
+        and (task.positive in ("mean_field", "refined", "sampled") or not coupled)
         # Each learned parameter is one layer's bias and nothing else, or a matrix of one shape.
         and set(task.learning) <= biases.symmetric_difference(weights)
         and all(fields.count(name) == (spec.params[name].layer is None) for name in biases)
         and set(weights).isdisjoint(fields)
         and len(shapes) == len(set(weights))
+        and all(spec.layers[matrix.a].role == "visible" or task.positive == "sampled" for matrix in lateral)
         # A self-coupling is kept symmetrised, so its parameter can have no other use.
-        and all(spec.layers[matrix.a].role == "visible" and weights.count(matrix.name) == 1 for matrix in lateral)
+        and all(weights.count(matrix.name) == 1 for matrix in lateral)
         and len({matrix.a for matrix in lateral}) == len(lateral)
     )
 
@@ -90,11 +92,16 @@ class Fused:
         self.feed, coupled = Feed(task.data), any(posterior.neighbours.values())
         for name, column in task.data.columns.items():
             sources[number(name)] = self.feed.starts[name], column.scale, column.shift, 1
+        self.keeps_rows = task.positive == "sampled"
+        swept = [name for block in posterior.blocks for name in block.layers]
         self.recipe = phases.Recipe(
             matrices=np.zeros(len(self.edges), update.MATRIX),
             uses=np.array(uses, update.USE),
             sources=sources,
-            upward=np.array([number(name) for name in upward_order(posterior)], np.int64),
+            upward=np.array(
+                [number(name) for name in (swept if self.keeps_rows else upward_order(posterior))], np.int64
+            ),
+            averaged=len(posterior.summed),
             rounds=ITERATIONS * (coupled and task.positive == "mean_field"),
             sweeps=REFINING * (coupled and task.positive == "refined"),
             summed=len(layout.summed),
@@ -167,6 +174,12 @@ class Fused:
                 for buffer, key in zip(learned.weight_moments, self.moments, strict=True):
                     self._matrix(name, task.store[f"{key}/{name}"]).copy_(network.unpack(number, own.shape, buffer))
 
+    def _own_chains(self, batches: Tensor) -> tuple[Tensor, Tensor, Callable[[], None]]:
+        if not self.keeps_rows:
+            return torch.empty(0, 0, dtype=torch.float32), batches, lambda: None
+        row = self.task.data.batch(self.task.base(), batches[0, :1])[0]
+        return chains.laid_out(self.task, "posterior", *conditioned(row, {}), self.names, batches)
+
     def cost(self, knobs: Knobs) -> float:
         features, products = self.task.energy.structure.layout(self.names).size
         return 10 + self.task.rows_swept(knobs) * (features / 2500 + products / 250_000)
@@ -188,10 +201,12 @@ class Fused:
         work, scratch = self.buffers[rows, pieces]
         weights, schedule = task.batch_weights(batches).numpy(), np.array(effective_rates(task, first, rates))
         recipe = self.recipe._replace(steps=knobs.steps, restart=restart)
+        (own, places, put_back), key = self._own_chains(batches), task.key
         for span, small, real, index in self.feed.runs(task.data.index[batches]):
-            data, key = phases.Data(small, real, index, weights[span], schedule[span]), task.key
+            data = phases.Data(small, real, index, weights[span], schedule[span], own.numpy(), places[span].numpy())
             with threads.pool(pieces, often=True) as shared:
                 update.train(network.net, work, recipe, data, learned, scratch, key, first + span.start, shared)
+        put_back()
         self._store(learned, fields)
         if not restart:
             ends = from_cells(torch.from_numpy(learned.chains), self.names, state)

@@ -81,7 +81,8 @@ class Loop:
             if method == "em" and (mixture := families.mixture(task.energy.spec)):
                 stepper = Em(task, mixture)
             elif method == "cd" and not task.predict and (bipartite := families.bipartite(task.energy.spec)):
-                stepper = SparseObjective(task, bipartite)
+                sparse = SparseObjective(task, bipartite)
+                stepper = (sparse.is_well_filled and on_tape(sparse, method)) or sparse
             elif recordable(task, method):
                 stepper = Recorded(task)
             else:

@@ -224,7 +224,7 @@ def _suits(task: Task, method: str) -> bool:
         ops.tuned(task.like.device, task.like.dtype)
         and ((closed and not labels) if method == "denoising" else _has_chains_for(task, method))
         and (not labels or (closed and can_list(spec, labels)))
-        and not (task.smoothing or task.data.has_missing or task.group.size > 1)
+        and not (task.smoothing or task.data.has_unknowns or task.group.size > 1)
         and not Properness(task.energy).at_risk
     )
 

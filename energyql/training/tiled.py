@@ -4,7 +4,7 @@ It reads and leaves the same store as `Objective`, which is its reference.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -22,6 +22,7 @@ from energyql.ops.gait import AT_REST, Gait
 from energyql.ops.instructions import INPUT
 from energyql.planning import symbolic
 from energyql.sampling.hamiltonian import Hamiltonian
+from energyql.sampling.tuned import from_cells, to_cells
 from energyql.training import chains, replay
 from energyql.training.objective import Objective
 from energyql.training.optimiser import EPSILON, MOMENTUM, SECOND_MOMENTUM, effective_rates
@@ -157,33 +158,21 @@ class Tiled:
             self.theta[span] = torch.as_tensor(values[name]).flatten()
         return gait
 
-    def _chains(self, knobs: Knobs, batches: Tensor) -> tuple[Tensor, Tensor, Any]:
-        """A table of chains, each row's place in it, and what stores it afterwards."""
-        task, layers = self.task, [self.task.energy.spec.layers[x.data] for x in self.recipe.stored[:-1]]
+    def _chains(self, knobs: Knobs, batches: Tensor) -> tuple[Tensor, Tensor, Callable[[], None]]:
+        """As `chains.laid_out`, for shared chains too."""
+        task, names = self.task, [x.data for x in self.recipe.stored[:-1]]
+        if knobs.method == "cd" or not names:
+            return torch.empty(0, 0), batches, lambda: None
+        if task.energy.spec.named("input"):
+            inputs = task.data.without(task.energy.spec.modelled).batch(task.base(), batches[0, :1])[0]
+            return chains.laid_out(task, "model", *conditioned(inputs, {}), names, batches)
+        target, state = chains.recalled(task, "chains", task.chains)
+        table = torch.nn.functional.pad(to_cells(state, names), (0, 1), value=1)
 
-        def split(table: Tensor) -> dict[str, Tensor]:
-            parts = zip(layers, table[:, :-1].split([layer.size for layer in layers], 1), strict=True)
-            return {n.name: (x.long() if n.categorical else x.clone()).reshape(-1, *n.shape) for n, x in parts}
+        def put_back() -> None:
+            chains.remember(task, "chains", target, state.replace(from_cells(table[:, :-1].clone(), names, state)))
 
-        def joined(values: Mapping[str, Tensor], seen: Tensor) -> Tensor:
-            return torch.cat([*(values[layer.name].flatten(1).float() for layer in layers), seen.float()[:, None]], 1)
-
-        if knobs.method == "cd" or not layers:
-            return torch.empty(0, 0), batches, lambda table: None
-        if not task.energy.spec.named("input"):
-            target, state = chains.recalled(task, "chains", task.chains)
-            index, table = torch.arange(state.rows).repeat(len(batches), 1), joined(state, torch.ones(state.rows))
-            return table, index, lambda table: chains.remember(task, "chains", target, state.replace(split(table)))
-        rows, index = batches.unique(return_inverse=True)
-        target, blank = conditioned(task.data.without(task.energy.spec.modelled).batch(task.base(), rows[:1])[0], {})
-        seen, tables = chains.row_tables(task, "model", target, blank)
-
-        def put_back(table: Tensor) -> None:
-            seen[rows] = True
-            for name, value in split(table).items():
-                tables[name][rows] = value.to(tables[name].dtype)
-
-        return joined({name: table[rows] for name, table in tables.items()}, seen[rows]), index, put_back
+        return table, torch.arange(state.rows).repeat(len(batches), 1), put_back
 
     def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
         """Chains that follow a gradient need tending now and then, which the reference does."""
@@ -221,5 +210,5 @@ class Tiled:
             )
             part, turn = learning._replace(rates=schedule[span]), first + span.start
             rounds.rounds(tape, route, some, program.memory + LANES, work, task.key, turn, part, places, gait)
-        put_back(table)
+        put_back()
         torch._foreach_copy_(outside, inside)
