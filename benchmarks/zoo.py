@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 import energyql as eq
+from energyql.errors import InfinitePartitionError
 from energyql.language.sources import bundled_models
 
 # Rows in a batch, and chains. `infer` and `log_likelihood` get ten times as many rows.
@@ -39,6 +40,10 @@ SMALL = {
 SMALL |= {"words": 40, "topics": 20, "items": 40, "sites": 8, "measurements": 20, "factors": 10, "width": 8}
 # Seconds in a timed run. A fit is seldom shorter than its figure, and has its set-up to share out.
 TURN, FIT_TURN = 0.03, 0.4
+# With the collector as our command sets it, or taking a plain import away would flatter us.
+IMPORTING = (
+    "import atexit, gc; gc.set_threshold(*gc.get_threshold()[:2], 300); atexit.register(gc.freeze); import torch"
+)
 
 
 def status(key):
@@ -212,7 +217,10 @@ def measured(trial, call):
         return None
     ours, items = found[0] if isinstance(found[0], tuple) else (found[0], 1)
     if call == "log_likelihood":
-        return seconds(ours(1), trial.device), 0, None
+        # An untrained net need not rise far from the data.
+        with contextlib.suppress(InfinitePartitionError):
+            return seconds(ours(1), trial.device), 0, None
+        return None
     took, added = per_item(ours, trial.device, FIT_TURN if call == "fit" else TURN)
     return took / items, added, found[1] and per_item(found[1], trial.device)[0]
 
@@ -225,8 +233,7 @@ def main():
     parser.add_argument("--calls", nargs="+", default=CALLS)
     options, ratios = parser.parse_args(), {}
     importing = min(
-        seconds(lambda: subprocess.run([sys.executable, "-c", "import torch"]), torch.device("cpu"))
-        for _ in range(2 * ("command" in options.calls) or 1)
+        seconds(lambda: subprocess.run([sys.executable, "-c", IMPORTING]), torch.device("cpu")) for _ in range(3)
     )
     for name in options.models or bundled_models():
         for size in options.sizes:

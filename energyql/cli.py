@@ -1,5 +1,7 @@
 """The command line. Results go to standard output, progress to standard error."""
 
+import atexit
+import gc
 import json
 import operator
 import os
@@ -258,6 +260,9 @@ def report(checkpoint: str, data: str, out: str, device: str, seed: int | None) 
 
 
 def main() -> None:
+    # Imports make many objects that last, and full collections would walk them again and again, and at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 300)
+    atexit.register(gc.freeze)
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
     try:
         commands()
