@@ -24,8 +24,8 @@ from energyql.planning.symbolic import GIVEN, STATE, given, minus, plus, times
 from energyql.sampling.taped import loaded
 from energyql.sampling.tuned import TunedGibbs
 
-# A joint draw's code grows as the cube of this.
-_LARGEST_JOINT = 32
+# Above this, LAPACK's Cholesky is as quick as a tape's.
+_LARGEST_JOINT = 128
 
 
 def can_tile(layout: Layout, joint: bool = False, colours: int = 0) -> bool:
