@@ -186,6 +186,49 @@ def test_the_gradient_under_drop(text, backend):
     assert all(np.allclose(found[name], exact[name], atol=0.015) for name in exact)
 
 
+def planted(users, items, each, strength=1.0):
+    """Stars from three factors, as a sparse matrix with a few busy users and popular items, and other cells."""
+    rng = np.random.default_rng(0)
+    liking = strength * rng.normal(size=(users, 3)) @ rng.normal(size=(3, items)) + rng.normal(size=(users, items))
+    chances = np.outer(*(rng.lognormal(-0.5, 1, n) for n in (users, items))) * each / items
+    rated, asked = (rng.random(liking.shape) < chances for _ in range(2))
+    return np.rint(2 + liking / 2).clip(0, 4), rated, asked & ~rated
+
+
+@pytest.mark.parametrize(
+    ("unit", "hidden", "coupling"),
+    [
+        ("gaussian", "binary[64]", "v -- h"),
+        ("gaussian", "spin[2, 4]", "h -- v"),
+        ("categorical(5)", "binary[32]", "v -- h"),
+        ("binomial(4)", "binary[32]", "h -- v"),
+    ],
+)
+def test_sparse_ratings_are_learned_in_one_epoch(unit, hidden, coupling):
+    stars, rated, asked = planted(3000, 1000, 25)
+    matrix = sparse.csr_array((stars[rated], rated.nonzero()), stars.shape)
+    compiled = model(f"visible v: {unit}[1000] with missing=drop;hidden h: {hidden};couple {coupling}")
+    compiled.fit(matrix, epochs=1)
+    guess = array(compiled.infer(matrix, cells=asked)["v"])
+    assert np.std((guess @ np.arange(5) if guess.ndim > 1 else guess) - stars[asked]) < 0.9 * np.std(stars[asked])
+
+
+def test_ratings_without_factors_keep_their_small_random_weights():
+    stars, rated, _ = planted(2000, 300, 20, strength=0)
+    compiled = model("visible v: gaussian[300] with missing=drop;hidden h: binary[8];couple v -- h")
+    before = array(compiled.params["v_h"]).copy()
+    compiled.fit(np.where(rated, stars, np.nan), epochs=1, lr=1e-9)
+    assert np.allclose(array(compiled.params["v_h"]), before, atol=1e-6)
+
+
+@pytest.mark.parametrize("unit", ["gaussian", "binary", "categorical(2)"])
+@pytest.mark.parametrize("rows", [np.where(np.eye(3), 1, np.nan), np.full((2, 3), np.nan), np.ones((1, 3)), np.eye(2)])
+def test_the_least_of_ratings_train(unit, rows):
+    compiled = model(f"visible v: {unit}[{rows.shape[1]}] with missing=drop;hidden h: binary[4];couple v -- h")
+    compiled.fit(rows, epochs=2)
+    assert all(value.isfinite().all() for value in compiled.params.values())
+
+
 def test_chosen_cells_are_those_of_the_whole_layer():
     randomise(compiled := model("visible v: binary[2, 3];hidden h: binary[2];couple v -- h"))
     rows = np.where(np.random.default_rng(0).random((9, 2, 3)) < 0.4, np.nan, 1)

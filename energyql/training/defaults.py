@@ -38,8 +38,8 @@ def default_knobs(task: Task, stage: Stage, pretrained: bool) -> Knobs:
     if stage.method == "em":
         return Knobs(stage.method, 1.0, 1)
     if parts := families.bipartite(spec):
-        lr = min(0.03, 0.05 / cells_a_row(task, parts) ** 0.5)
-    elif weights:
+        return Knobs(stage.method, min(0.03, 0.05 / cells_a_row(task, parts) ** 0.5), 1)
+    if weights:
         lr = min(0.005, 0.04 / max(math.prod(shape[1:]) for shape in weights) ** 0.5)
     elif task.optimizer == "adam":
         lr = min(0.03, 0.15 / max((_fan_in(term, spec) for term in terms), default=1) ** 0.5)

@@ -17,7 +17,7 @@ from energyql.evaluation import exact
 from energyql.io.checkpoint import prefixed, under
 from energyql.io.data import Dataset
 from energyql.language.settings import CHAINLESS
-from energyql.planning import plan
+from energyql.planning import families, plan
 from energyql.planning.layout import Structure
 from energyql.planning.plan import Stage
 from energyql.planning.pretraining import Shallow, deep_kind
@@ -28,6 +28,7 @@ from energyql.training.initial import starting_values
 from energyql.training.loop import Loop, Watch
 from energyql.training.phases import EXACT_WORK
 from energyql.training.schedule import Budget, Position
+from energyql.training.spectral import factored_start
 from energyql.training.task import Task
 
 _BATCH = 100
@@ -266,6 +267,13 @@ class Run:
             self.loop, self.tensors = None, self._stage_params()
         return loop.at.done and not stopped
 
+    def _starting_values(self, untouched: list[str]) -> dict[str, Tensor]:
+        if not (parts := families.bipartite(self.base.energy.spec)):
+            return starting_values(self.base, self.data, untouched)
+        # This start learns enough that it must not see the rows that will judge it.
+        watch = self._watch(self.stages[-1], self.data, self.valid, set())
+        return factored_start(self.base, watch.train if watch else self.data, parts, untouched)
+
     @torch.enable_grad()
     def go(
         self, learned: dict[str, Tensor], untouched: list[str], after_chunk: Callable[[], bool], per_epoch: bool
@@ -275,7 +283,7 @@ class Run:
             self.group.follow([key := torch.tensor(ops.new_key(self.generator))])
             self.progress.seed = int(key)
             self.tensors = {key: value.clone() for key, value in prefixed("store", learned).items()}
-            self._set(starting_values(self.base, self.data, untouched))
+            self._set(self._starting_values(untouched))
         if self.group.size > 1:
             # One stream for each process, all from the first's, which is the one that checkpoints hold.
             self.group.follow([key := torch.tensor(ops.new_key(self.generator)), *self.base.params.values()])

@@ -14,18 +14,18 @@ from energyql.language.spec import Layer
 
 _MOST_CELLS = 2**23
 _FIRST_ACTIVE = 16
-_STORED_ROWS, _LEANING = 4096, 5
+STORED_ROWS, LEANING = 4096, 5
 
 
 def _stored_moments(base: State, data: Dataset, layer: Layer) -> Moments:
     """A unit that few rows have leans towards the average of all units."""
     sums = base.like.new_zeros(3, layer.size, layer.width, dtype=torch.float64)
-    for rows in torch.arange(len(data)).split(_STORED_ROWS):
+    for rows in torch.arange(len(data)).split(STORED_ROWS):
         cells = stored(data, layer.name, rows, base.like)
         value = (one_hot(cells.values[:, 0], layer.width) if layer.categorical else cells.values).double()
         sums.index_add_(1, cells.units, torch.stack([torch.ones_like(value), value, value * value]))
     totals = sums.sum(1, keepdim=True)
-    count, first, second = (sums + _LEANING * totals / totals[0].clamp(min=1)).view(3, 1, *layer.feature_shape)
+    count, first, second = (sums + LEANING * totals / totals[0].clamp(min=1)).view(3, 1, *layer.feature_shape)
     mean, variance = (
         first / count.clamp(min=1),
         (second / count.clamp(min=1) - (first / count.clamp(min=1)) ** 2).clamp(min=0),
