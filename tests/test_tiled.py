@@ -209,3 +209,29 @@ def test_means_are_those_of_the_reference(text, method, unknown, monkeypatch):
     monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
     reference = compiled.infer(data, method=method)
     assert all(torch.allclose(mean, reference[name], atol=2e-4) for name, mean in tuned.items())
+
+
+LAYOUTS = [
+    *(
+        lambda x, dtype=dtype: x.to(dtype)
+        for dtype in (torch.uint8, torch.int64, torch.float64, torch.int16, torch.half)
+    ),
+    lambda x: torch.cat([x + 7, x, x - 7], 1)[:, x.shape[1] : 2 * x.shape[1]],
+    lambda x: x.repeat_interleave(2, 0)[::2],
+    lambda x: x.T.contiguous().T,
+]
+
+
+@pytest.mark.parametrize("unit", ["binary", "gaussian"])
+def test_kernels_read_any_dtype_and_strides_alike(unit):
+    random = torch.Generator().manual_seed(0)
+    v, y = (torch.randint(top, (70, size), generator=random).float() for top, size in ((2, 90), (3, 2)))
+
+    def results(data):
+        compiled = model(f"visible v: {unit}[90];visible y: categorical(3)[2];hidden h: binary[70];couple v, y -- h")
+        compiled.fit(data, method="pcd", steps=1, epochs=3, batch_size=20)
+        return torch.cat([compiled.params["y_h"].flatten(), compiled.infer(data)["h"].flatten()])
+
+    expected = results({"v": v, "y": y})
+    for first, second in zip(LAYOUTS, LAYOUTS[1:] + LAYOUTS[:1], strict=True):
+        assert torch.allclose(results({"v": first(v), "y": second(y)}), expected, atol=1e-5)

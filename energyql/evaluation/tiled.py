@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from energyql import ops
 from energyql.energy.state import State
 from energyql.evaluation.variational import ITERATIONS
 from energyql.io.data import Dataset
-from energyql.io.feed import Feed, read, reading
+from energyql.io.feed import feed, read, reading
 from energyql.language import expr
 from energyql.language.expr import Expr, ShapeError
 from energyql.ops.program import Program, assemble
@@ -87,17 +86,15 @@ def tiled_means(
         return None
     from energyql.ops import rounds
 
-    (program, route, cells, values), feed = layout.derived[key], Feed(data)
+    program, route, cells, values = layout.derived[key]
     if method == "mean_field" and layout.structure.parents:
         corrected = {f"recognition/{n}": x + corrections[n] if n in corrections else x for n, x in base.params.items()}
         base = base.with_params({**base.params, **corrected})
     tape, shapes = loaded(program, base, values), [spec.layers[name].feature for name in names]
-    columns = np.array([(feed.starts[name], program.places[x], x.size) for name, x in cells.items()], rounds.MOVE)
-    out, done = torch.empty(len(data), sum(x.size for x in shapes), dtype=torch.float32), 0
-    for some in [data.index] if feed.direct is not None else [data.index[span] for span in data.spans(spec)]:
-        _, small, real, index = next(feed.runs(some[None]))
-        own, done = out.numpy()[done : done + len(some)], done + len(some)
-        rows = rounds.NO_ROWS._replace(small=small, real=real, columns=columns, index=index, out=own)
+    targets = {name: program.places[x] for name, x in cells.items()}
+    out = torch.empty(len(data), sum(x.size for x in shapes), dtype=torch.float32)
+    for span, tables, index in feed(data, targets, data.index[:, None]):
+        rows = rounds.NO_ROWS._replace(tables=tables, index=index.reshape(1, -1), out=out.numpy()[span])
         rounds.rounds(tape, route, rows, program.memory, program.work[0])
     parts = out.split([x.size for x in shapes], 1) if len(shapes) > 1 else [out]
     return {x.data: part.contiguous().view(-1, *x.shape) for x, part in zip(shapes, parts, strict=True)}

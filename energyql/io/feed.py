@@ -1,11 +1,9 @@
-"""The data as compiled kernels read it: one array of bytes or of floats, with the layers side by side."""
+"""The data as compiled kernels read it: the user's own arrays, or else a few gathered rows at a time."""
 
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from energyql.io.cells import take
@@ -40,34 +38,22 @@ def reading(data: Dataset) -> tuple[Any, ...]:
     )
 
 
-class Feed:
-    def __init__(self, data: Dataset) -> None:
-        sources = {name: (column.marks or column).cells for name, column in data.columns.items()}
-        distinct = {id(cells): cells for cells in sources.values()}
-        self.cells = list(distinct.values())
-        *starts, self.width = accumulate((cells.shape[1] for cells in self.cells), initial=0)
-        self.starts = {name: starts[list(distinct).index(id(cells))] for name, cells in sources.items()}
+def feed(data: Dataset, targets: Mapping[str, int], index: Tensor) -> Iterator[tuple[slice, Any, Any]]:
+    """Runs of the batches in `index`, each with those layers' tables and its rows in them. Data is never copied whole.
 
-    @property
-    def direct(self) -> Tensor | None:
-        """The user's own array, if a kernel can read it as it is."""
-        first, *others = self.cells
-        if others or not isinstance(first, Tensor):
-            return None
-        return first if first.dtype in (torch.uint8, torch.float32) and first.is_cpu and first.is_contiguous() else None
+    A run's tables last until the next is asked for.
+    """
+    from energyql.ops import tables
 
-    def _tables(self, index: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        if (own := self.direct) is not None:
-            yield slice(0, len(index)), own.detach(), index
-            return
-        count = max(1, _GATHERED_CELLS // (index.shape[1] * self.width))
-        for start in range(0, len(index), count):
-            rows = index[start : start + count]
-            table = torch.cat([take(cells, rows.flatten()).detach().cpu().float() for cells in self.cells], 1)
-            yield slice(start, start + count), table, torch.arange(rows.numel()).view_as(rows)
-
-    def runs(self, index: Tensor) -> Iterator[tuple[slice, Any, Any, Any]]:
-        """Runs of batches, each with its cells as bytes or as floats, and their rows. Data is never copied whole."""
-        for span, table, rows in self._tables(index):
-            small = table.numpy() if table.dtype == torch.uint8 else np.empty((0, 0), np.uint8)
-            yield span, small, np.empty((0, 0), np.float32) if len(small) else table.numpy(), rows.numpy()
+    cells = [(column.marks or column).cells for column in map(data.columns.__getitem__, targets)]
+    direct = [own for own in cells if isinstance(own, Tensor) and tables.readable(own)]
+    if len(direct) == len(cells):
+        yield slice(0, len(index)), tables.described(direct, targets.values()), index.numpy()
+        return
+    distinct = {id(own): own for own in cells}
+    count = max(1, _GATHERED_CELLS // (index.shape[1] * sum(own.shape[1] for own in distinct.values())))
+    for start in range(0, len(index), count):
+        rows = index[start : start + count]
+        taken = {key: take(own, rows.flatten()).cpu().float().contiguous() for key, own in distinct.items()}
+        found = tables.described((taken[id(own)] for own in cells), targets.values())
+        yield slice(start, start + count), found, np.arange(rows.numel()).reshape(rows.shape)

@@ -16,9 +16,10 @@ from energyql.ops.simd import (
     splat,
     store,
 )
+from energyql.ops.tables import read_row
 
-# `column` is where a layer's data starts, or -1 if it is hidden. A cell becomes a probability by scale and shift.
-SOURCE = np.dtype([("column", np.int64), ("scale", np.float32), ("shift", np.float32), ("boost", np.float32)])
+# `table` has a layer's data, or is -1 if it is hidden. A cell becomes a probability by scale and shift.
+SOURCE = np.dtype([("table", np.int64), ("scale", np.float32), ("shift", np.float32), ("boost", np.float32)])
 # Mean-field changes smaller than this wait to be passed on until they add up.
 _TOLERANCE = 2e-3
 # Means that only start a chain can be much rougher.
@@ -47,10 +48,7 @@ class Recipe(NamedTuple):
 
 
 class Data(NamedTuple):
-    """One of `small` and `real` holds the cells; the other is empty."""
-
-    small: Any
-    real: Any
+    tables: Any
     # [updates, batch]: rows, and their weights.
     index: Any
     weight: Any
@@ -88,28 +86,21 @@ class Scratch(NamedTuple):
 
 @kernel
 def _read_data(net: Net, work: Work, recipe: Recipe, data: Data, row: int, example: int, key: int, update: int) -> None:
-    """Put an example in the visible layers. Probabilities are drawn afresh, alike for layers that share columns."""
+    """Put an example in the visible layers. Probabilities are drawn afresh, alike for layers that share a table."""
     for target in range(len(net.layers)):
         layer, source, x, cells = net.layers[target], recipe.sources[target], work.x[row], work.logits[row]
-        if source.column < 0:
+        if source.table < 0:
             for i in range(0, layer.padded, LANES):
                 store(x, layer.start + i, 0.0)
             continue
-        if len(data.small):
-            small = data.small[example, source.column :]
-            for i in range(np.uint64(layer.units)):
-                cells[i] = small[i]
-        else:
-            real = data.real[example, source.column :]
-            for i in range(np.uint64(layer.units)):
-                cells[i] = real[i]
+        read_row(data.tables[source.table], example, cells)
         if layer.width > 1:
             for i in range(0, layer.padded, LANES):
                 store(x, layer.start + i, 0.0)
             for unit in range(layer.units):
                 x[layer.start + unit * layer.width + int(cells[unit])] = 1.0
             continue
-        fill_uniform(work.uniform[row], layer.units, key, 0, row, update, _DATA_STREAM + source.column)
+        fill_uniform(work.uniform[row], layer.units, key, 0, row, update, _DATA_STREAM + source.table)
         for i in range(0, layer.units, LANES):
             chance = fma(load(cells, i), source.scale, source.shift)
             store(x, layer.start + i, if_less(load(work.uniform[row], i), chance, 1.0, layer.low))

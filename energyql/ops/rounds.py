@@ -11,6 +11,7 @@ from energyql.ops import threads
 from energyql.ops.gait import AT_REST, Gait
 from energyql.ops.leapfrog import Places, spare_floats, trajectories
 from energyql.ops.simd import LANES, fma, if_less, kernel, lane_numbers, load, splat, store, total
+from energyql.ops.tables import TABLE, read_row
 from energyql.ops.tape import Tape, from_lanes, load_tile, run, to_lanes
 from energyql.ops.update import direction
 
@@ -37,17 +38,15 @@ class Route(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """[rounds, rows] `index` picks from `small` or `real`, whichever is not empty; `columns` places their cells."""
+    """[rounds, rows] `index` picks from the `tables`, whose targets are places in a tile's memory."""
 
-    small: Any
-    real: Any
-    columns: Any
+    tables: Any
     index: Any
     weight: Any
     weight_at: int
     # Chains that last from round to round, each with a last column that is 1 once it has a state.
     chains: Any
-    chain_columns: Any
+    chain_tables: Any
     chain_index: Any
     out: Any
     # [steps or 1, rows] and [steps or 0, rows], with whole tiles.
@@ -90,15 +89,14 @@ def _move(memory: Any, moves: Any) -> None:
 
 
 @kernel
-def _fetch(table: Any, index: Any, first: int, columns: Any, memory: Any, spare: Any) -> None:
+def _fetch(tables: Any, index: Any, first: int, memory: Any, spare: Any) -> None:
     """Through `spare`, where the rows lie side by side as floats."""
-    count, width = min(LANES, len(index) - first), table.shape[1]
-    for lane in range(count if len(columns) else 0):
-        row, own = table[index[first + lane]], spare[lane * width :]
-        for i in range(np.uint64(width)):
-            own[i] = row[i]
-    for number in range(len(columns)):
-        to_lanes(spare, columns[number].source, width, count, memory, columns[number].target, columns[number].size)
+    count = min(LANES, len(index) - first)
+    for number in range(len(tables)):
+        table = tables[number]
+        for lane in range(count):
+            read_row(table, index[first + lane], spare[lane * table.size :])
+        to_lanes(spare, 0, table.size, count, memory, table.target, table.size)
 
 
 @kernel
@@ -116,12 +114,9 @@ def _tile(
     tile: int,
 ) -> None:
     first, count = tile * LANES, rows.index.shape[1]
-    if len(rows.small):
-        _fetch(rows.small, rows.index[now], first, rows.columns, memory, spare)
-    else:
-        _fetch(rows.real, rows.index[now], first, rows.columns, memory, spare)
+    _fetch(rows.tables, rows.index[now], first, memory, spare)
     if len(rows.chains):
-        _fetch(rows.chains, rows.chain_index[now], first, rows.chain_columns, memory, spare)
+        _fetch(rows.chain_tables, rows.chain_index[now], first, memory, spare)
     for lane in range(LANES if rows.weight_at >= 0 else 0):
         memory[rows.weight_at + lane] = rows.weight[now, first + lane] / count if first + lane < count else 0.0
     run(tape, memory, 0, route.start, key, tile, turn)
@@ -284,20 +279,8 @@ _FLOATS, _WHOLES = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int64)
 NO_MOVES = np.zeros(0, MOVE)
 STILL = Route(0, 0, 0, 0, NO_MOVES, NO_MOVES, NO_MOVES, -1, -1)
 NOWHERE = Places(*[0] * len(Places._fields))
-NO_ROWS = Rows(
-    np.zeros((0, 0), np.uint8),
-    _FLOATS,
-    NO_MOVES,
-    _WHOLES,
-    _FLOATS,
-    -1,
-    _FLOATS,
-    NO_MOVES,
-    _WHOLES,
-    _FLOATS,
-    _FLOATS,
-    _FLOATS,
-)
+_NO_TABLES = np.zeros(0, TABLE)
+NO_ROWS = Rows(_NO_TABLES, _WHOLES, _FLOATS, -1, _FLOATS, _NO_TABLES, _WHOLES, _FLOATS, _FLOATS, _FLOATS)
 _NO_PLACES, _NO_NUMBERS = np.zeros((0, 0), np.uint32), np.zeros(0, np.float32)
 NO_LEARNING = Learning(
     _NO_PLACES,
@@ -336,7 +319,7 @@ def rounds(
     """
     tiles = -(-rows.index.shape[1] // LANES)
     count = min(tiles, threads.pieces(tiles * work / 10))
-    width = max(table.shape[1] for table in (rows.small, rows.real, rows.chains))
+    width = max([rows.chains.shape[1], *rows.tables["size"].tolist()])
     tile, spare = threads.empty(count, memory + spare_floats(places.size)), threads.empty(count, LANES * (width + 1))
     with threads.pool(count, often=len(rows.index) > 1) as shared:
         _rounds(tape, route, places._replace(spare=memory), gait, rows, learning, tile, spare, key, first, shared)

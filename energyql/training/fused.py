@@ -15,7 +15,7 @@ from energyql.energy.expressions import evaluate
 from energyql.energy.state import State
 from energyql.energy.target import conditioned
 from energyql.evaluation.variational import ITERATIONS
-from energyql.io.feed import Feed
+from energyql.io.feed import feed
 from energyql.language.spec import Coupling
 from energyql.planning.depth import heard, upward_order
 from energyql.planning.plan import REFINING
@@ -89,9 +89,10 @@ class Fused:
         for name in upward_order(posterior):
             sources[number(name)]["boost"] = heard(posterior, name, known)[1]
             known.add(name)
-        self.feed, coupled = Feed(task.data), any(posterior.neighbours.values())
+        cells = [id(column.cells) for column in task.data.columns.values()]
         for name, column in task.data.columns.items():
-            sources[number(name)] = self.feed.starts[name], column.scale, column.shift, 1
+            sources[number(name)] = cells.index(id(column.cells)), column.scale, column.shift, 1
+        coupled = any(posterior.neighbours.values())
         self.keeps_rows = task.positive == "sampled"
         swept = [name for block in posterior.blocks for name in block.layers]
         self.recipe = phases.Recipe(
@@ -202,8 +203,8 @@ class Fused:
         weights, schedule = task.batch_weights(batches).numpy(), np.array(effective_rates(task, first, rates))
         recipe = self.recipe._replace(steps=knobs.steps, restart=restart)
         (own, places, put_back), key = self._own_chains(batches), task.key
-        for span, small, real, index in self.feed.runs(task.data.index[batches]):
-            data = phases.Data(small, real, index, weights[span], schedule[span], own.numpy(), places[span].numpy())
+        for span, tables, index in feed(task.data, dict.fromkeys(task.data.columns, 0), task.data.index[batches]):
+            data = phases.Data(tables, index, weights[span], schedule[span], own.numpy(), places[span].numpy())
             with threads.pool(pieces, often=True) as shared:
                 update.train(network.net, work, recipe, data, learned, scratch, key, first + span.start, shared)
         put_back()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from energyql.energy.expressions import evaluate
 from energyql.energy.target import conditioned
-from energyql.io.feed import Feed
+from energyql.io.feed import feed
 from energyql.language.expr import Array, Expr
 from energyql.ops import totals
 from energyql.ops.assembler import LANES
@@ -44,7 +44,7 @@ class Tiled:
 
     def __init__(self, reference: Objective, recipe: Recipe) -> None:
         self.reference, self.recipe, self.task, program = reference, recipe, reference.task, recipe.program
-        task, optimiser, self.feed = self.task, reference.optimiser, Feed(self.task.data)
+        task, optimiser = self.task, reference.optimiser
         self.moments = ("first", "second")[: 1 + (task.optimizer == "adam")]
         self.stepped = {name: task.params[name].shape for name in task.learning}
         self.stepped |= {f"recognition/{name}": task.params[name].shape for name in recipe.corrections}
@@ -183,7 +183,7 @@ class Tiled:
 
     @torch.no_grad()
     def _advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
-        from energyql.ops import rounds, threads
+        from energyql.ops import rounds, tables, threads
         from energyql.ops.tape import Tape
 
         task, (program, route, places, cells, stored, weight, *_) = self.task, self.recipe
@@ -193,21 +193,17 @@ class Tiled:
         tape = Tape(program.code, program.tables, threads.empty(len(self.packing)), self.inputs, self.theta.numpy())
         learning, schedule = self._learning(knobs), np.array(effective_rates(task, first, rates), np.float32)
         (table, chain_index, put_back), weights = self._chains(knobs, batches), task.batch_weights(batches).numpy()
-        starts = np.cumsum([0, *(x.size for x in stored)])
-        columns = [(self.feed.starts[name], program.places[x], x.size) for name, x in cells.items()]
-        chain_columns = [(at, program.places[x], x.size) for at, x in zip(starts, stored, strict=False)]
+        sizes, targets = [x.size for x in stored], {name: program.places[x] for name, x in cells.items()}
+        parts = table.split(sizes, 1) if len(table) else ()
         rows = rounds.NO_ROWS._replace(
-            columns=np.array(columns, rounds.MOVE),
             weight_at=program.places[weight],
             chains=table.numpy(),
-            chain_columns=np.array(chain_columns, rounds.MOVE),
-            out=np.empty((batches.shape[1], starts[-2]), np.float32),
+            chain_tables=tables.described(parts, [program.places[x] for x in stored[: len(parts)]]),
+            out=np.empty((batches.shape[1], sum(sizes[:-1])), np.float32),
         )
         work = sum(program.work) + (knobs.steps - 1) * sum(program.work[1:3])
-        for span, small, real, index in self.feed.runs(task.data.index[batches]):
-            some = rows._replace(
-                small=small, real=real, index=index, weight=weights[span], chain_index=chain_index[span].numpy()
-            )
+        for span, own, index in feed(task.data, targets, task.data.index[batches]):
+            some = rows._replace(tables=own, index=index, weight=weights[span], chain_index=chain_index[span].numpy())
             part, turn = learning._replace(rates=schedule[span]), first + span.start
             rounds.rounds(tape, route, some, program.memory + LANES, work, task.key, turn, part, places, gait)
         put_back()
