@@ -382,3 +382,13 @@ def test_a_slow_divergence_goes_back_further_than_the_last_snapshot(monkeypatch)
     monkeypatch.setattr(loop.Loop, "_batches", batches)
     history = compiled.fit(ROWS, method="pcd", steps=1, epochs=200, batch_size=len(ROWS))
     assert len(marks) == 2 and history[-1]["update"] == 200
+
+
+def test_wide_sparse_bits_get_past_their_slow_start():
+    rng = np.random.default_rng(0)
+    # Each row has a few of the words of one topic.
+    rows = (rng.random((3000, 1000)) < 0.05) & (np.arange(1000) % 10 == rng.integers(10, size=(3000, 1)))
+    compiled = model("visible v: binary[1000];hidden h: binary[10];couple v -- h")
+    compiled.fit(rows[:2500], batch_size=30, epochs=100)
+    # Independent words score -31.5, and the truth -22.2.
+    assert float(compiled.log_likelihood(rows[2500:])) > -27

@@ -33,6 +33,8 @@ _MOST_RETREATS = 8
 # Products for each feature, above which the fused kernel's skipping of zeros beats the tape's dense products.
 _WORTH_SKIPPING = 40
 _MOST_SCORING = 1.5e7
+# A change in the score below that share of it is none; a new model gets that many updates to make one.
+_SLIGHT, _PATIENCE = 0.002, 3000
 
 
 class Stepper(Protocol):
@@ -230,15 +232,20 @@ class Loop:
             now = min(now, *again, key=lambda score: score.valid - score.error)
         kept, gain = monitor.is_better(now, at.best), now.valid - at.best.valid if at.best else math.inf
         self._record(train=now.train, valid=now.valid if held_out else None, error=now.error, kept=kept)
-        before, cost_before = at.knobs, self._cost()
-        at.knobs = before if at.last else self._adapted(watch, now, kept)
+        before, cost_before, slight = at.knobs, self._cost(), _SLIGHT * (1 + abs(now.valid))
+        # Small random weights lie near a saddle, which the score leaves only after a flat stretch.
+        fresh = self.task.untrained and not (watch.pretrained or at.last) and at.update < _PATIENCE
+        flat = -10 * slight < gain < slight and now.train > (at.best or now).train - 3 * slight
+        at.waiting = at.waiting and fresh and flat
+        at.knobs = before if at.last or at.waiting else self._adapted(watch, now, kept)
         if kept:
             at.best, at.best_knobs, self.best = now, before, self._snapshot()
-        stalled = gain < 0.002 * (1 + abs(now.valid)) and at.knobs.method == before.method
-        at.stalls = at.stalls + 1 if stalled else 0
-        self.budget.go_on(at, kept, self._cost(), cost_before)
+        stalled = gain < slight and at.knobs.method == before.method
+        at.stalls = at.stalls + 1 if stalled and not at.waiting else 0
+        self.budget.go_on(at, kept or at.waiting, self._cost(), cost_before)
         # A model that only overfitted is the quicker start for the stronger penalty that comes next.
-        self._good = self._snapshot() if at.knobs.decay > before.decay and not at.done else self.best
+        onward = (at.waiting or at.knobs.decay > before.decay) and not at.done
+        self._good = self._snapshot() if onward else self.best
         self._restore(self._good, rows_too=False)
         if not at.done and "steps" not in watch.fixed and at.knobs.method == before.method == "pcd":
             at.knobs = self.budget.with_more_sweeps(at)

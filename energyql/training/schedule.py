@@ -36,6 +36,8 @@ class Position:
     best: Score | None = None
     # How much better training rows scored than held-out ones before any training, by chance.
     offset: float = 0.0
+    # Whether the score has yet to move from where it started.
+    waiting: bool = True
     stalls: int = 0
     failures: int = 0
     retreats: int = 0
