@@ -62,4 +62,4 @@ if __name__ == "__main__":
     reference = command("eval", out, "--data", TEST, "--json", "--effort", 40, ENERGYQL_BACKEND="torch")
     print("test, on the torch reference:", json.loads(reference))
     if len((model := eq.load(out)).plan.stages) > 1:
-        print("test, with the variational bound:", model.log_likelihood(TEST, method="variational", effort=12))
+        print("test, with the variational bound:", model.log_likelihood(TEST, method="variational", effort=60))
