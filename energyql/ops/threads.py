@@ -1,11 +1,14 @@
 """Compiling entry points, and sharing the cores with torch."""
 
+import functools
+import hashlib
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import cast
 
 import numba
@@ -30,14 +33,28 @@ def compiling_seconds() -> float:
     return float(_COMPILING.duration) if _COMPILING.done else 0.0
 
 
+@functools.cache
+def _source_digest() -> str:
+    """Of this folder, which holds all that goes into a kernel."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
+
+
 def entry(function: Kernel) -> Kernel:
     """Compile a function that Python calls, cached on disk where anything is writable.
 
     Take lengths before branching: Numba's parallel pass reuses one taken in either branch in the other, unset.
     """
+    # Numba names its cache files after the function, and notices changes only in the function's own file. With the
+    # digest in the name, an upgrade or an edit of any helper compiles afresh.
+    stem = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
+    function.__qualname__ += f"_{_source_digest()}"
     compiled = numba.njit(nogil=True, parallel=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with suppress(RuntimeError):
+    with suppress(RuntimeError, OSError):
         compiled.enable_caching()
+        for cached in Path(compiled.stats.cache_path).glob(f"{stem}[-_]*.nb[ic]"):
+            if _source_digest() not in cached.name:
+                cached.unlink()
     return cast(Kernel, compiled)
 
 
