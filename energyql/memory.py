@@ -4,13 +4,38 @@ import contextlib
 import math
 import os
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import torch
 
 from energyql.errors import EnergyQLError
 
 _UNCHECKED = 2**26
+
+
+def cgroup_limit(root: Path = Path("/")) -> float:
+    """In bytes: the least limit on the process's control group and on those above it, in cgroup v1 or v2.
+
+    Containers, Slurm and systemd all set one, and often on a parent of the group that the process is in.
+    """
+    limits = [math.inf]
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return math.inf
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        # Version 2 has one tree, which names no controller.
+        tree = root / "sys/fs/cgroup" / controllers
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = PurePosixPath(group.lstrip("/"))
+        for level in (own, *own.parents):
+            # A container may see only the lowest levels, and a level with no limit says "max".
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((tree / level / name).read_text()))
+    return min(limits)
 
 
 def _room(device: torch.device) -> float:
@@ -21,12 +46,12 @@ def _room(device: torch.device) -> float:
         return math.inf
     import resource
 
-    page, cap = os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]
-    limits = [page * os.sysconf("SC_PHYS_PAGES"), math.inf if cap == resource.RLIM_INFINITY else cap]
-    with contextlib.suppress(OSError, ValueError):
-        limits[1] -= page * int(Path("/proc/self/statm").read_text().split()[0])
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return float(min(limits))
+    page = os.sysconf("SC_PAGE_SIZE")
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    mappable = math.inf if cap == resource.RLIM_INFINITY else cap
+    with contextlib.suppress(OSError):
+        mappable -= page * int(Path("/proc/self/statm").read_text().split()[0])
+    return float(min(page * os.sysconf("SC_PHYS_PAGES"), mappable, cgroup_limit()))
 
 
 def shortage(numbers: int, like: torch.Tensor) -> str | None:
