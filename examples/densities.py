@@ -30,7 +30,7 @@ eq.plot.samples(denoiser, denoiser.sample(1000), moons).savefig("out/denoising.p
 # Where the moons overlap, the height has two modes, which a regression would average.
 conditional = eq.compile("conditional_ebm", seed=0)
 conditional.fit({"c": moons[:, 0], "x": moons[:, 1]}, epochs=epochs)
-heights = conditional.sample(1000, given={"c": held_out[:, 0]}, steps=100)["x"]
+heights = conditional.sample(1000, given={"c": held_out[:, 0]}, steps=100)["x"].cpu()
 pairs = density.sample(1000, given=np.column_stack([held_out[:, 0], heights]))
 eq.plot.samples(density, pairs, moons).savefig("out/conditional.png")
 

@@ -24,11 +24,12 @@ model = eq.compile_string(
 )
 model.fit({"x": x[:1500], "y": y[:1500]}, epochs=int(sys.argv[1]) if len(sys.argv) > 1 else 100)
 test = x[1500:]
-print(f"held-out accuracy: {np.mean(model.infer({'x': test})['y'][:, 0].argmax(1).numpy() == y[1500:]):.3f}")
+guesses = model.infer({"x": test})["y"][:, 0].argmax(1).cpu().numpy()
+print(f"held-out accuracy: {np.mean(guesses == y[1500:]):.3f}")
 model.write_samples("out/jem.png", model.sample(100, given={"y": np.arange(100) % 10}, steps=60))
 
 # The free energy is -log p(x) but for a constant, so it is high on what is unlike the data.
 sideways = test.reshape(-1, 8, 8).transpose(0, 2, 1).reshape(-1, 64)
-surprise = model.free_energy({"x": np.concatenate([test, sideways])}).detach().numpy()
+surprise = model.free_energy({"x": np.concatenate([test, sideways])}).detach().cpu().numpy()
 print(f"ROC area against transposed digits: {roc_auc_score(np.arange(len(surprise)) >= len(test), surprise):.3f}")
 print("features from the last activation", tuple(model.infer({"x": test}, layers="f.4")["f.4"].shape))

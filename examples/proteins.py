@@ -16,7 +16,7 @@ family = eq.bio.read_fasta(path)
 model = eq.compile_string(eq.starter_model(path), seed=0)
 model.fit(family, epochs=epochs)
 with warnings.catch_warnings(action="ignore", category=eq.MixingWarning):
-    drawn = model.sample(10_000)["v"].numpy()
+    drawn = model.sample(10_000)["v"].cpu().numpy()
 
 
 def connected(rows):

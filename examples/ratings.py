@@ -40,7 +40,7 @@ asked, truth = tuple(part[new] for part in asked), truth[new]
 
 model, began = eq.compile("ratings", consts={"items": items}, seed=0), time.perf_counter()
 model.fit(matrix, epochs=epochs)
-predicted = model.infer(matrix, cells=asked)["v"].numpy()
+predicted = model.infer(matrix, cells=asked)["v"].cpu().numpy()
 print(f"{time.perf_counter() - began:.1f} seconds")
 item_means = np.bincount(columns, stars, items) / np.bincount(columns, minlength=items).clip(min=1)
 for name, guess in (("EnergyQL", predicted), ("item means", item_means[asked[1]])):

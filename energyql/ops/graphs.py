@@ -1,5 +1,6 @@
 """Repeating a step as a CUDA graph, which launches all its kernels at once."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Step = Callable[[], None]
+Step = Callable[[], object]
 
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _WAITING_NAMES = ("linalg", "cholesky", "multinomial", "lift_fresh")
+# A process can capture only one graph at a time. It is held while a step is watched or recorded, so a step inside
+# that one, such as a long run of sweeps inside an update, runs plainly and becomes part of the outer graph.
+_RECORDER = threading.Lock()
 
 
 def wanted(device: torch.device) -> bool:
@@ -37,38 +41,59 @@ class Waits(TorchDispatchMode):
         return result
 
 
-def record(step: Step, generator: torch.Generator) -> Step:
-    """Take the step twice, and return what takes it again. Every tensor that it reads must stay where it is."""
+def _captured(step: Step, generator: torch.Generator, stream: "torch.cuda.Stream") -> Step:
+    graph = torch.cuda.CUDAGraph()
+    graph.register_generator_state(generator)
+    # A capture that fails does not put the stream back, so the outer block does.
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        step()
+    return graph.replay
+
+
+def record(step: Step, generator: torch.Generator) -> Step | None:
+    """Take the step once, and return what takes it again; or None if CUDA cannot capture it.
+
+    Every tensor that the step reads must stay where it is.
+    """
     with torch.cuda.device(generator.device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream = torch.cuda.Stream()
         # Libraries set up their workspaces on a stream's first use, which a graph cannot hold.
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()
         torch.cuda.current_stream().wait_stream(stream)
-        graph.register_generator_state(generator)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            step()
-        graph.replay()
-    return graph.replay
+        try:
+            return _captured(step, generator, stream)
+        except RuntimeError:
+            # The step has just run, so the fault lies in the capture. Generators refuse to draw until one has ended.
+            _captured(lambda: torch.zeros(1, device=generator.device), generator, torch.cuda.Stream())
+            return None
 
 
 class Repeated:
     """A step that changes its tensors in place. It is watched once, and recorded only if it never waits."""
 
     def __init__(self, step: Step, generator: torch.Generator) -> None:
-        self.step, self.generator, self.calls = step, generator, 0
-        self.recordable = False
+        self.step = step
+        self.generator = generator
+        # One entry is used up by each call. The first step sets things up, so it is the second that is watched.
+        self.pending = [step, self._watch, self._record]
+
+    def _watch(self) -> None:
+        with Waits(self.generator.device) as waits:
+            self.step()
+        if waits.found:
+            self.pending.clear()
+
+    def _record(self) -> None:
+        self.step = record(self.step, self.generator) or self.step
 
     def take(self, times: int) -> None:
-        while times:
-            self.calls, taken = self.calls + 1, 1
-            if self.calls == 2:
-                with Waits(self.generator.device) as waits:
-                    self.step()
-                self.recordable = not waits.found
-            elif self.recordable and times > 1:
-                self.step, self.recordable, taken = record(self.step, self.generator), False, 2
+        for _ in range(times):
+            if self.pending and _RECORDER.acquire(blocking=False):
+                try:
+                    self.pending.pop(0)()
+                finally:
+                    _RECORDER.release()
             else:
                 self.step()
-            times -= taken

@@ -160,6 +160,7 @@ class Survey:
 
     def clusters(self, chains: Tensor) -> list[Tensor]:
         """Chains whose means differ by little more than one chain's do between the windows."""
+        chains = chains.to(self.mean.device)
         wander = (self.early - self.late).square().sum(1).mean()
         spread = (self.mean - self.mean.mean(0)).square().sum(1).mean()
         # Among discrete units, modes differ by a whole unit at least; less than that is a rare flip.

@@ -31,14 +31,27 @@ class Recorded(Objective):
         self.knobs, self.data, self.store = Knobs("", 0, 0), task.data, dict[str, Tensor]()
 
     def _step(self) -> None:
-        store = self.task.store
-        before, (rate, centre_rate) = dict(store), self.rates[self.next][0]
-        self.update(self.knobs, self.rows[self.next][0], rate, centre_rate)
+        task = self.task
+        params = task.params
+        before = dict(task.store)
+        rate, centre_rate = self.rates[self.next][0]
+        # An autograd graph that is alive on a parameter, the user's included, ties it to the default stream and would
+        # break the capture. New leaves on the same memory have none.
+        task.params = {name: value.detach().requires_grad_(value.requires_grad) for name, value in params.items()}
+        try:
+            self.update(self.knobs, self.rows[self.next][0], rate, centre_rate)
+            after = task.store
+        finally:
+            # If a capture fails, what it put in the store was never computed.
+            task.params = params
+            task.store = dict(before)
         self.next += 1
-        self.task.store = store | self.task.store
-        for key, fixed in before.items():
-            if (new := self.task.store[key]) is not fixed and new.shape == fixed.shape:
-                self.task.store[key] = fixed.copy_(new)
+        for key, new in after.items():
+            fixed = before.get(key)
+            if fixed is None or fixed.shape != new.shape:
+                task.store[key] = new
+            elif new is not fixed:
+                fixed.copy_(new)
 
     def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
         task = self.task
