@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from energyql import ops
 from energyql.energy.state import State
 from energyql.energy.target import Target
 from energyql.errors import EnergyQLError
@@ -22,15 +21,17 @@ class _Potential(torch.autograd.Function):
     """The landscape's potential, with the gradient that it computes itself."""
 
     @staticmethod
-    def forward(context: Any, position: Tensor, land: Landscape, origin: Tensor, factor: Tensor) -> Tensor:
+    def forward(
+        context: Any, position: Tensor, land: Landscape, origin: Tensor, factor: Tensor, generator: torch.Generator
+    ) -> Tensor:
         with torch.no_grad():
-            found = land.fly(displaced(origin, factor, position[None]), factor, AT_REST, torch.default_generator)
+            found = land.fly(displaced(origin, factor, position[None]), factor, AT_REST, generator)
         context.gradient = found.gradient[0]
         return found.potential[0].to(position.dtype)
 
     @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
-        return outer * context.gradient, None, None, None
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return outer * context.gradient, None, None, None, None
 
 
 class Nuts(Hamiltonian):
@@ -59,11 +60,11 @@ class Nuts(Hamiltonian):
         """[chains, steps, size]"""
         from pyro.infer.mcmc import NUTS
 
-        chains, device = [], point.device
-        # Pyro draws from the global generator, so that is seeded here and put back afterwards.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-            torch.manual_seed(ops.new_key(generator))
-            for row in torch.arange(len(point), device=device)[:, None]:
+        from energyql.sampling.pyro_draws import drawing_from
+
+        chains = []
+        with drawing_from(generator), torch.enable_grad():
+            for row in torch.arange(len(point), device=point.device)[:, None]:
                 own = landscape(land.target.select(row), land.state.select(row), self.layers, self.summed)
                 origin, factor = point[row], self.factor(own, aux)
                 if not own.fly(origin, factor, AT_REST, generator).potential.isfinite().all():
@@ -71,7 +72,9 @@ class Nuts(Hamiltonian):
                 # A held cell moves nothing, so it gets a unit well of its own for its momentum to turn in.
                 idle = None if own.free is None else ~own.free[0]
 
-                def potential(at: dict[str, Tensor], given: Any = (own, origin, factor), idle: Any = idle) -> Tensor:
+                def potential(
+                    at: dict[str, Tensor], given: Any = (own, origin, factor, generator), idle: Any = idle
+                ) -> Tensor:
                     found: Tensor = _Potential.apply(at["x"], *given)  # type: ignore[no-untyped-call]
                     return found if idle is None else found + (at["x"] * idle).square().sum() / 2
 
@@ -79,7 +82,9 @@ class Nuts(Hamiltonian):
                 kernel: Any = NUTS(
                     potential_fn=potential, step_size=step, adapt_step_size=False, adapt_mass_matrix=False
                 )
-                start = torch.zeros_like(origin[0]) if idle is None else torch.randn_like(origin[0]) * idle
+                start = torch.zeros_like(origin[0])
+                if idle is not None:
+                    start = start.normal_(generator=generator) * idle
                 kernel.initial_params = at = {"x": start}
                 kernel.setup(0)
                 visited = []
