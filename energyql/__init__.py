@@ -12,13 +12,14 @@ if TYPE_CHECKING:
     from energyql.estimator import Estimator, from_sklearn, to_sklearn
     from energyql.evaluation.likelihood import Estimate
     from energyql.evaluation.trace import Trace
+    from energyql.io.scales import as_levels, as_states
     from energyql.language.spec import UnitKind
     from energyql.model import Model
     from energyql.sampling.kernel import Kernel
     from energyql.starter import starter_model
     from energyql.training.history import History
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CheckpointError",
     "CompileError",
@@ -34,6 +35,8 @@ __all__ = [
     "TrainingError",
     "Unit",
     "UnitKind",
+    "as_levels",
+    "as_states",
     "bio",
     "compile",
     "compile_string",
@@ -53,6 +56,8 @@ _HOMES = {
     "from_sklearn": "estimator",
     "to_sklearn": "estimator",
     "starter_model": "starter",
+    "as_levels": "io.scales",
+    "as_states": "io.scales",
     "Unit": "energy.units",
     "Estimate": "evaluation.likelihood",
     "Trace": "evaluation.trace",

@@ -11,8 +11,11 @@ from torch import Tensor
 
 from energyql.energy.state import State, repeat_rows
 from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, suggest
+from energyql.io import scales
+from energyql.io.arrays import unmasked
+from energyql.io.binding import bind, by_layer
 from energyql.io.checkpoint import under
-from energyql.io.data import Masks, bind, by_layer
+from energyql.io.data import Masks
 from energyql.language import settings
 from energyql.language.expr import show
 from energyql.language.spec import Layer, Spec
@@ -47,6 +50,7 @@ def parameters(values: Mapping[str, Any], params: Mapping[str, Tensor]) -> dict[
     for name, value in values.items():
         like = params[choice("parameter", name, params)]
         try:
+            value = unmasked(value)
             tensor = (value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, dtype=np.float64))).to(
                 like
             )
@@ -75,7 +79,7 @@ def _rows(what: str, data: Any, base: State, n: int | None, generator: torch.Gen
 def given_state(
     given: Any, scheduled: Mapping[str, Tensor], base: State, n: int | None, generator: torch.Generator
 ) -> tuple[State, Masks]:
-    first = {name: value[:1] for name, value in scheduled.items()}
+    first = {name: scales.as_states(value[:1]) for name, value in scheduled.items()}
     return _rows("given", first | by_layer(given, base.energy.spec), base, n, generator)
 
 
@@ -84,7 +88,7 @@ def initial_values(init: Any, given: State, n: int, generator: torch.Generator) 
         return {}
     spec = given.energy.spec
     values = by_layer(init, spec)
-    inputs = {name: given[name] for name in spec.named("input")}
+    inputs = {name: scales.as_states(given[name]) for name in spec.named("input")}
     state, masks = _rows("init", values | inputs, given, n, generator)
     for name in masks:
         raise DataError(f"init has missing cells in '{name}'; to hold some cells and draw the rest, use given")
@@ -159,12 +163,12 @@ def defined(value: Tensor, what: str) -> Tensor:
     return value
 
 
-def drawn(value: Tensor, name: str) -> Tensor:
+def drawn(value: Tensor, layer: Layer) -> Tensor:
     if value.is_floating_point() and not math.isfinite(value.sum()) and not value.isfinite().all():
         raise InfinitePartitionError(
-            f"the chains of '{name}' ran off to infinity: Z is infinite, or a term is undefined"
+            f"the chains of '{layer.name}' ran off to infinity: Z is infinite, or a term is undefined"
         )
-    return value.contiguous()
+    return scales.drawn_for_users(value.contiguous(), layer)
 
 
 def check_defined(state: State) -> None:

@@ -12,10 +12,11 @@ from energyql import ops
 from energyql.energy.expressions import evaluate
 from energyql.errors import DataError, EnergyQLError
 from energyql.io import alignments
-from energyql.io.files import PathLike
+from energyql.io.files import PathLike, format_suffix, read_text
 from energyql.io.readers import reading
 from energyql.language.spec import Coupling, Layer
 from energyql.model import Model
+from energyql.torch_modes import in_plain_mode
 
 ALPHABET = alignments.AMINO_ACIDS
 _COMPARED = 2**24
@@ -24,9 +25,14 @@ _DRAWS, _SWEEPS = 1000, 200
 
 
 def read_fasta(path: PathLike, alphabet: str = ALPHABET) -> np.ndarray:
-    """[sequences, sites]: each letter's position in the alphabet, and -1 for an unknown residue such as X."""
+    """[sequences, sites]: each letter's position in the alphabet, and -1 for an unknown residue such as X.
+
+    It reads A2M, A3M, Stockholm, Clustal and CCMpred's files too, and keeps their match columns.
+    """
     with reading(path):
-        return alignments.encode(alignments.read_sequences(Path(path)), alphabet)
+        return alignments.encode(
+            alignments.read_alignment(read_text(Path(path)), format_suffix(path)).sequences, alphabet
+        )
 
 
 def sequences(msa: Any, alphabet: str = ALPHABET) -> list[str]:
@@ -35,6 +41,7 @@ def sequences(msa: Any, alphabet: str = ALPHABET) -> list[str]:
 
 
 def _integers(msa: Any) -> np.ndarray:
+    msa = np.ma.filled(msa.astype(int), -1) if isinstance(msa, np.ma.MaskedArray) and msa.dtype.kind in "iu" else msa
     array = np.asarray(msa.cpu() if isinstance(msa, Tensor) else msa)
     if array.ndim != 2 or array.dtype.kind not in "iu" or not array.size or array.min() < -1 or array.max() > 126:
         raise DataError("an alignment is an array of small integers, [sequences, sites], as read_fasta gives")
@@ -63,6 +70,7 @@ def _sites(model: Model) -> Layer:
     return layers[0]
 
 
+@in_plain_mode
 @torch.no_grad()
 def mutation_scores(model: Model, sequence: str | Sequence[int] | np.ndarray | Tensor) -> np.ndarray:
     """[sites, letters]: log p(mutant) - log p(sequence) for every single substitution. Higher is better tolerated."""
@@ -103,6 +111,7 @@ def _chain_starts(model: Model, layer: Layer) -> Tensor | None:
     return None if known is None else known[torch.arange(_DRAWS) % len(known)]
 
 
+@in_plain_mode
 @torch.no_grad()
 def contacts(model: Model) -> np.ndarray:
     """[sites, sites]: the strength of each pair's coupling, less the average product (Dunn, Wahl, Gloor 2008).

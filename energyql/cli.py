@@ -15,7 +15,7 @@ import click
 
 import energyql
 from energyql.errors import CheckpointError, CompileError, Diagnostic, EnergyQLError
-from energyql.io.files import write_atomically
+from energyql.io.files import check_writable, protect_inputs, write_atomically
 from energyql.language.check import check as check_text
 from energyql.language.formatter import formatted
 from energyql.language.sources import read_model
@@ -23,7 +23,7 @@ from energyql.planning.layout import Structure
 from energyql.planning.plan import Plan
 
 
-def _assignments(_: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:
+def _assignments(context: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:
     """NAME=VALUE pairs. A value is JSON, a data file, or else a label."""
     found = {}
     for item in items:
@@ -36,6 +36,7 @@ def _assignments(_: click.Context, option: click.Parameter, items: tuple[str, ..
             from energyql.io.readers import read_data
 
             found[name] = read_data(text) if ".np" in text.lower() else text
+            context.meta.setdefault("inputs", []).append(text)
     return found
 
 
@@ -56,10 +57,9 @@ def _loaded(path: str, device: str, seed: int | None) -> "energyql.Model":
     return model
 
 
-def _keep(out: str, *sources: str) -> None:
-    for source in (*sources, *(source.rpartition(":")[0] for source in sources)):
-        if os.path.exists(source) and os.path.exists(out) and os.path.samefile(source, out):
-            raise EnergyQLError(f"--out would overwrite '{source}'")
+def _keep(out: str, *inputs: str | None) -> None:
+    """Refuse an output that is one of those inputs, or a file that `--set` or `--given` named."""
+    protect_inputs(out, [*inputs, *click.get_current_context().meta.get("inputs", ())])
 
 
 @click.group()
@@ -132,8 +132,11 @@ def init(data: str) -> None:
     """Print a starter model for a data file."""
     text = energyql.starter_model(data)
     click.echo(text.encode(), nl=False)
-    if not sys.stdout.isatty() and (note := re.search(r"# (Left out: .*?)\n\n", text, re.DOTALL)):
-        click.echo(note[1].replace("\n# ", " "), err=True)
+    if not sys.stdout.isatty():
+        # The comment at the top says what was left out or read as missing, which the user would not see.
+        notes = text.partition("\n\n")[0].replace("\n# ", " ")
+        for note in re.split(r" (?=Left out: |Read as missing: |Read as a label, )", notes)[1:]:
+            click.echo(note, err=True)
 
 
 @commands.command()
@@ -158,7 +161,7 @@ def train(
     **settings: Any,
 ) -> None:
     """Train a model file, or a bundled model, and save it."""
-    _keep(out, model, data, settings["valid"] or "")
+    _keep(out, model, data, settings["valid"])
     trained = energyql.compile(model, consts=consts, device=device, seed=seed)
     if resume and os.path.exists(out):
         asked, trained = trained.spec, energyql.load(out, device=device)
@@ -254,6 +257,7 @@ def report(checkpoint: str, data: str, out: str, device: str, seed: int | None) 
     from energyql.report import report as page
 
     _keep(out, checkpoint, data)
+    check_writable(out, 1)
     model, title = _loaded(checkpoint, device, seed), f"{os.path.basename(checkpoint)} on {os.path.basename(data)}"
     write_atomically(out, lambda stream: stream.write(page(model, data, title).encode()))
     click.echo(f"saved {out}")

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from energyql import memory
+from energyql import devices, memory
 from energyql.energy.graph import Energy
 from energyql.energy.proper import Properness
 from energyql.energy.units import Unit
 from energyql.errors import CheckpointError, CompileError, EnergyQLError
 from energyql.io import checkpoint
+from energyql.io.arrays import unmasked
 from energyql.io.files import PathLike
 from energyql.language.check import check
 from energyql.language.sources import read_model
@@ -20,21 +21,9 @@ from energyql.model import Model
 from energyql.nets import FrozenModel, Net, TorchNet
 from energyql.planning.layout import Structure
 from energyql.sampling.kernel import Kernel
+from energyql.torch_modes import in_plain_mode
 
 Plugins = Mapping[str, type[Unit] | type[Kernel] | torch.nn.Module]
-# What `device="auto"` means, if it is set.
-DEVICE_VARIABLE = "ENERGYQL_DEVICE"
-
-
-def _device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        name = os.environ.get(DEVICE_VARIABLE) or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cuda" and "LOCAL_RANK" in os.environ:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise EnergyQLError(f"cannot use the device '{name}': {str(error).splitlines()[0][:200]}") from None
 
 
 def _energy(text: str, filename: str, consts: Mapping[str, Any] | None, plugins: Plugins | None) -> Energy:
@@ -51,7 +40,8 @@ def _energy(text: str, filename: str, consts: Mapping[str, Any] | None, plugins:
         else:
             kinds = "a torch module, a trained model, or a subclass of energyql.Unit or energyql.Kernel"
             raise EnergyQLError(f"the plugin '{name}' must be {kinds}")
-    values = {k: v.detach().cpu().numpy() if isinstance(v, torch.Tensor) else v for k, v in (consts or {}).items()}
+    given = {name: unmasked(value) for name, value in (consts or {}).items()}
+    values = {k: v.detach().cpu().numpy() if isinstance(v, torch.Tensor) else v for k, v in given.items()}
     spec = check(text, filename, values, {name: unit.kind for name, unit in units.items()}, kernels, nets)
     return Energy(Structure(spec), units | kernels | nets)
 
@@ -69,6 +59,7 @@ def _model(energy: Energy, device: torch.device, dtype: torch.dtype, seed: int |
     return Model(energy, device, dtype, seed)
 
 
+@in_plain_mode
 def compile_string(
     text: str,
     *,
@@ -80,10 +71,9 @@ def compile_string(
     filename: str = "<string>",
 ) -> Model:
     """Compile the text of a model. `plugins` names the user's own nets, units and kernels."""
-    if dtype not in (torch.float32, torch.float64):
-        raise EnergyQLError(f"dtype must be torch.float32 or torch.float64, not {dtype}")
+    devices.check_dtype(dtype)
     energy = _energy(text, filename, consts, plugins)
-    model = _model(energy, _device(device), dtype, seed)
+    model = _model(energy, devices.resolve(device), dtype, seed)
     with torch.no_grad():
         found = Properness(energy).violation(
             energy.state(model.params, torch.empty(0, dtype=dtype, device=model.device))
@@ -104,14 +94,17 @@ def compile(
 ) -> Model:
     """Compile a `.eqm` file, or the bundled model of that bare name."""
     text, filename = read_model(path)
-    return compile_string(
+    model = compile_string(
         text, consts=consts, plugins=plugins, device=device, dtype=dtype, seed=seed, filename=filename
     )
+    model._source_files.append(os.path.abspath(path))
+    return model
 
 
+@in_plain_mode
 def load(path: PathLike, *, plugins: Plugins | None = None, device: str | torch.device = "auto") -> Model:
     """A saved model, ready to sample or to train on."""
-    saved, where = checkpoint.read(path), _device(device)
+    saved, where = checkpoint.read(path), devices.resolve(device)
     try:
         energy = _energy(saved.source, str(path), checkpoint.under("consts", saved.tensors), plugins)
         model = _model(

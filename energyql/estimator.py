@@ -11,12 +11,15 @@ from energyql.compiler import compile_string
 from energyql.errors import DataError, EnergyQLError, suggest
 from energyql.evaluation.exact import in_double
 from energyql.extras import require
-from energyql.io.data import by_layer
+from energyql.io.arrays import unmasked
+from energyql.io.binding import by_layer
+from energyql.io.spelling import label_codes
 from energyql.io.table import is_frame
 from energyql.language.sources import read_model
-from energyql.language.spec import Coupling
+from energyql.language.spec import Coupling, Layer
 from energyql.language.syntax import statements
 from energyql.model import Model
+from energyql.torch_modes import in_plain_mode
 
 require("sklearn", "eq.Estimator")
 
@@ -25,6 +28,22 @@ from sklearn.utils import metaestimators, multiclass, validation  # noqa: E402
 
 _NESTED = ("consts", "fit_args")
 _classifier_only = metaestimators.available_if(lambda self: self.target is not None)
+
+
+def _states_of(classes: np.ndarray, layer: Layer) -> np.ndarray:
+    """The state of the target that stands for each class: the declared label that it spells, or its own number.
+
+    Classes that have nothing to do with the declaration take the states in their sorted order.
+    """
+    spelled = label_codes([str(name) for name in classes], layer.labels)
+    if not np.isnan(spelled).all():
+        for name in classes[np.isnan(spelled)][:1]:
+            raise DataError(f"the class '{name}' is no label of '{layer.name}'{suggest(name, layer.labels)}")
+        if len(set(spelled)) < len(classes):
+            raise DataError(f"two classes of y spell the same label of '{layer.name}'; spell each one way")
+        return spelled.astype(int)
+    numbered = classes.dtype.kind in "biuf" and np.isin(classes, range(layer.states or 0)).all()
+    return classes.astype(int) if numbered else np.arange(len(classes))
 
 
 class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, base.BaseEstimator):  # type: ignore[misc]
@@ -76,7 +95,7 @@ class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, bas
 
     def _checked(self, X: Any, **options: Any) -> Any:
         accepted = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan", "dtype": (np.float64, np.float32)}
-        return validation.validate_data(self, X, **accepted, **options)
+        return validation.validate_data(self, unmasked(X), **accepted, **options)
 
     def _by_layer(self, X: Any, reset: bool = False) -> dict[str, Any]:
         spec = self.model_.spec
@@ -97,13 +116,13 @@ class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, bas
         text = self.source if isinstance(self.source, str) and ":" in self.source and " " in self.source else None
         text, filename = (text, "<string>") if text and not os.path.exists(text) else read_model(self.source)
         X = X if is_frame(X) else self._checked(X)
-        sizes, labels = {"n_features": X.shape[1]}, {}
+        sizes = {"n_features": X.shape[1]}
         if self.target is not None:
             if y is None:
                 raise DataError("a classifier requires y to be passed, but the target y is None")
             y = utils.check_array(utils.column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
             multiclass.check_classification_targets(y)
-            self.classes_, labels[self.target] = np.unique(y, return_inverse=True)
+            self.classes_, class_of_row = np.unique(y, return_inverse=True)
             if len(self.classes_) < 2:
                 raise DataError("a classifier needs two or more classes, and y has 1 class")
             sizes["n_classes"] = len(self.classes_)
@@ -119,7 +138,13 @@ class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, bas
         options: dict[str, Any] = (
             {"progress": False} | ({} if self.target is None else {"predict": self.target}) | dict(self.fit_args or {})
         )
-        self.history_ = model.fit(self._by_layer(X, reset=True) | labels, **options)
+        data = self._by_layer(X, reset=True)
+        if self.target is not None:
+            layer = model.spec.layers[self.target]
+            self.states_ = _states_of(self.classes_, layer)
+            states = self.states_[class_of_row]
+            data[self.target] = states if layer.categorical else states == 1
+        self.history_ = model.fit(data, **options)
         return self
 
     def _check_names(self, model: Model) -> None:
@@ -142,6 +167,7 @@ class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, bas
             raise EnergyQLError(f"the model has nothing named '{self.output_}' to output{suggest(self.output_, known)}")
         self._n_features_out = known[self.output_].size
 
+    @in_plain_mode
     @torch.no_grad()
     def _means(self, X: Any, name: str | None = None) -> np.ndarray:
         """A forward pass, which unlike sampling gives a row the same answer in every call."""
@@ -156,7 +182,8 @@ class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, bas
     @_classifier_only  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> np.ndarray:
         found = self._means(X, self.target)
-        found = np.hstack([1 - found, found]) if found.shape[1] == 1 else found[:, : len(self.classes_)]
+        found = np.hstack([1 - found, found]) if found.shape[1] == 1 else found
+        found = found[:, self.states_]
         return found / found.sum(1, keepdims=True)  # type: ignore[no-any-return]
 
     @_classifier_only  # type: ignore[untyped-decorator]

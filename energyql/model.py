@@ -1,108 +1,52 @@
 """The object that users hold."""
 
 import functools
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from types import MappingProxyType
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from energyql import arguments, html, memory, queries
 from energyql.energy.expressions import evaluate
-from energyql.energy.graph import Energy
-from energyql.energy.proper import Properness
 from energyql.energy.state import State, repeat_rows
 from energyql.energy.target import Target, conditioned
-from energyql.errors import DataError, EnergyQLError, InfinitePartitionError, TrainingError, suggest
+from energyql.errors import CheckpointError, DataError, EnergyQLError, TrainingError, suggest
 from energyql.evaluation import exact
 from energyql.evaluation.likelihood import Estimate, Evaluator
 from energyql.evaluation.posterior import METHODS
 from energyql.evaluation.trace import Trace
-from energyql.io import checkpoint as files
-from energyql.io.checkpoint import prefixed, under
+from energyql.io import scales
+from energyql.io.alignments import Encoded
+from energyql.io.binarising import binarised_batches, draws_a_row
+from energyql.io.binding import bind, by_layer
 from energyql.io.columns import order_in
-from energyql.io.data import bind, by_layer
-from energyql.io.files import PathLike
+from energyql.io.files import PathLike, absolute, protect_inputs
 from energyql.io.readers import read_data
 from energyql.io.results import Layers
 from energyql.io.table import Table
+from energyql.io.values import needs_float64
 from energyql.io.writers import write_layers
 from energyql.language.settings import SETTINGS, SettingError
-from energyql.planning.plan import Plan
+from energyql.module import EnergyModule
 from energyql.sampling import draw
 from energyql.sampling.annealing import Starts
 from energyql.sampling.sweep import draw_children
+from energyql.torch_modes import in_plain_mode
 from energyql.training.fit import Run
 from energyql.training.history import History
-from energyql.training.keeper import Keeper
 
 
-class Model(nn.Module):
+class Model(EnergyModule):
     """A compiled `.eqm` model. Make one with `compile`, `compile_string` or `load`."""
-
-    _like: Tensor
-
-    def __init__(self, energy: Energy, device: torch.device, dtype: torch.dtype, seed: int | None) -> None:
-        super().__init__()
-        self.spec, self.plan = energy.spec, Plan(energy.structure)
-        self._energy, self._properness = energy, Properness(energy)
-        self.register_buffer("_like", torch.empty(0, dtype=dtype, device=device), persistent=False)
-        self._random = torch.Generator(device)
-        self.seed(seed)
-        # torch allows no dot in a parameter's name, and a layer may be named like an attribute.
-        self.weights = nn.ParameterDict()
-        with torch.no_grad():
-            for name, value in energy.initial_params(self._like, self._random).items():
-                if self.spec.params[name].net in energy.plugins:
-                    # A module's tensors move as `Module.to` would move them, and stay its own.
-                    value.data = value.data.to(self._like)
-                own = value if isinstance(value, nn.Parameter) else nn.Parameter(value, self.spec.params[name].learn)
-                self.weights[_key(name)] = own
-        self._training, self._column_order = Keeper(self.spec, self.params), list[str]()
-
-    @property
-    def history(self) -> History:
-        return self._training.history
-
-    @property
-    def params(self) -> Mapping[str, nn.Parameter]:
-        return MappingProxyType({name: self.weights[_key(name)] for name in self.spec.params})
-
-    @property
-    def device(self) -> torch.device:
-        return self._like.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._like.dtype
 
     def _repr_html_(self) -> str:
         return html.model_summary(self.spec, self.plan)
 
-    def extra_repr(self) -> str:
-        return "\n".join(f"{layer.role} {name}: {layer.units}" for name, layer in self.spec.layers.items())
-
     @property
     def _width(self) -> int:
         return sum(layer.feature.size for layer in self.spec.layers.values())
-
-    def _generator(self) -> torch.Generator:
-        if self._random.device != self.device:
-            seed = int(torch.randint(2**62, (), generator=self._random, device=self._random.device))
-            self._random = torch.Generator(self.device).manual_seed(seed)
-        return self._random
-
-    def _base(self, normalised: bool = True) -> State:
-        """A state with the present parameters. Unless told otherwise, they must define a distribution."""
-        base = self._energy.state(self.params, self._like)
-        for name, value in base.params.items():
-            if not math.isfinite(value.detach().sum()) and not value.isfinite().all():
-                raise EnergyQLError(f"the parameter '{name}' holds NaN or infinity")
-        if normalised and self._properness.at_risk and (found := self._properness.violation(base)):
-            raise InfinitePartitionError(found[1])
-        return base
 
     def _kept(self, prefix: str) -> dict[str, Tensor]:
         return self._training.kept(prefix, self._like)
@@ -114,17 +58,7 @@ class Model(nn.Module):
         evaluator = Evaluator(self._generator(), self._starts(), self._kept("recognition"))
         return evaluator if seconds is None else evaluator.with_work(1e6 * arguments.positive("effort", seconds))
 
-    def seed(self, seed: int | None = None) -> None:
-        """Restart the model's own generator, from that seed or at random."""
-        self._random.manual_seed(self._random.seed() if seed is None else arguments.count("seed", seed, 0) % 2**64)
-
-    @torch.no_grad()
-    def set_params(self, values: Mapping[str, Any]) -> None:
-        """Set some parameters. If any name, shape or value is wrong, none is set."""
-        for name, value in arguments.parameters(values, self.params).items():
-            self.params[name].copy_(value)
-            self._training.unset.pop(name, None)
-
+    @in_plain_mode
     def coupling(self, name: str) -> Tensor:
         """A coupling's weight as the energy uses it: symmetrised, tied or factorised."""
         if name not in self.spec.weights:
@@ -132,6 +66,7 @@ class Model(nn.Module):
         with torch.no_grad():
             return evaluate(self.spec.weights[name], self._base(False))[0].clone(memory_format=torch.contiguous_format)
 
+    @in_plain_mode
     def energy(self, state: Any) -> Tensor:
         """E for each row of a state that holds every layer. Differentiable."""
         base = self._base(False)
@@ -142,11 +77,13 @@ class Model(nn.Module):
             )
         return arguments.defined(Target(self._energy.structure.layout(())).potential(full), "the energy")
 
+    @in_plain_mode
     def free_energy(self, data: Any) -> Tensor:
         """-log of exp(-E) summed exactly over all that the data leaves out, for each row. Differentiable."""
         base = self._base(False)
         return arguments.defined(queries.free_energy(base, bind(data, base)), "the free energy")
 
+    @in_plain_mode
     def _posterior(
         self,
         base: State,
@@ -156,6 +93,7 @@ class Model(nn.Module):
         sampled: bool,
         cells: Any = None,
     ) -> Layers:
+        file = absolute(data)
         data = read_data(data, self.spec)
         rows = bind(data, base)
         posterior = queries.Posterior(
@@ -169,17 +107,24 @@ class Model(nn.Module):
             means = posterior.at({name: (own.flatten(), units.flatten()) for name, (own, units) in chosen.items()})
             means = {name: mean.view(*chosen[name][0].shape, *mean.shape[1:]) for name, mean in means.items()}
         means = {name: arguments.defined(mean, f"the mean of '{name}'") for name, mean in means.items()}
+        for name in means.keys() & self.spec.layers.keys():
+            if scales.has_two_scales(self.spec.layers[name]):
+                scales.mark_as_result(means[name])
         # Arrays go back into a frame only if the model says what their columns are.
         named = any(layer.columns or layer.labels for layer in self.spec.layers.values())
         source = functools.partial(queries.observed_cells, rows, base.like) if named else None
-        return Layers(
+        result = Layers(
             means,
             self.spec,
             data if isinstance(data, Table) else source,
             asked if cells is None else None,
             self._column_order,
+            file,
         )
+        result.alignment = data.alignment if isinstance(data, Encoded) and cells is None else None
+        return result
 
+    @in_plain_mode
     @torch.no_grad()
     def infer(
         self, data: Any, *, layers: Collection[str] | str | None = None, cells: Any = None, method: str | None = None
@@ -191,10 +136,12 @@ class Model(nn.Module):
         method = method and arguments.choice("method", method, METHODS)
         return self._posterior(self._base(False), data, layers, method, True, cells)
 
+    @in_plain_mode
     def forward(self, data: Any, layers: Collection[str] | str | None = None) -> Layers:
         """`infer` as a differentiable pass: exact where that is cheap, else upward (DBN) or mean field (DBM)."""
         return self._posterior(self._base(False), data, layers, None, False)
 
+    @in_plain_mode
     @torch.no_grad()
     def sample(
         self,
@@ -209,6 +156,7 @@ class Model(nn.Module):
     ) -> Layers:
         """The last states of n chains. Without `steps` they run until they have mixed, and warn if they have not."""
         n, steps = arguments.count("n", n), None if steps is None else arguments.count("steps", steps, 0)
+        file = absolute(given)
         base, generator, given = self._base(), self._generator(), by_layer(given, self.spec)
         memory.check(f"{n:,} samples", 2 * n * self._width, self._like, "draw fewer at a time")
         levels = arguments.levels(schedule or arguments.noise_schedule(given, base), temperature, base, n)
@@ -236,22 +184,25 @@ class Model(nn.Module):
         final = final.replace(queries.restored(final, masks, lambda conditional: conditional.draw(generator)))
         arguments.check_defined(final)
         shown = [name for name in self.spec.layers if "." not in name]
-        return Layers({name: arguments.drawn(final[name], name) for name in shown}, self.spec, order=self._column_order)
+        drawn = {name: arguments.drawn(final[name], self.spec.layers[name]) for name in shown}
+        return Layers(drawn, self.spec, order=self._column_order, source=file)
 
     def to_pyro(self, summed: Collection[str] | str = ()) -> Callable[..., dict[str, Tensor]]:
         """A Pyro model function with one site for each layer, but for those `summed` out. Keywords observe layers."""
-        from energyql.probabilistic import pyro_model
+        from energyql.probabilistic import PyroModel
 
         names = arguments.layer_names(summed, self.spec)
         layout = self._energy.structure.layout(names, ())
         if names and set(layout.summed) != set(names):
             raise EnergyQLError(f"{', '.join(names)} cannot be summed out together: {layout.blocks[-1].reason}")
-        return pyro_model(self._base, names)
+        return PyroModel(self._base, names)
 
     def write_samples(self, path: PathLike, samples: Mapping[str, Tensor]) -> None:
         """Write every layer to a .npz, a table to a .csv or .parquet, or the largest layer to a .png or .fasta."""
+        protect_inputs(path, self._source_files)
         write_layers(path, samples, self.spec)
 
+    @in_plain_mode
     @torch.no_grad()
     def mcmc(
         self,
@@ -273,23 +224,26 @@ class Model(nn.Module):
             target.repeat(times), state.repeat(times), draws, warmup, self._generator(), self._starts()
         )
         arguments.check_defined(state.repeat(times).replace({name: values[:, -1] for name, values in trace.items()}))
-        return Trace({name: arguments.drawn(values, name) for name, values in trace.items()})
+        return Trace({name: arguments.drawn(values, self.spec.layers[name]) for name, values in trace.items()})
 
+    @in_plain_mode
     @torch.no_grad()
     def log_partition(self, *, given: Any = None, temperature: float = 1.0, effort: float | None = None) -> Estimate:
         """log Z, for each row of the inputs in `given`. `effort` is about how many seconds an estimate may take."""
         state, masks = arguments.given_state(given, {}, self._base(), None, self._generator())
         return self._evaluator(effort).log_partition(state, arguments.positive("temperature", temperature), masks)
 
+    @in_plain_mode
     @torch.no_grad()
     def log_likelihood(self, data: Any, *, method: str | None = None, effort: float | None = None) -> Estimate:
         """The mean of log p(row), in nats. `method="variational"` uses the mean-field or upward bound on log p*."""
         base, bound = self._base(), bool(method and arguments.choice("method", method, ("variational",)))
         rows = bind(data, base)
-        # Probabilities are drawn alike in every call, so that two models are scored on the same rows.
-        batches = rows.batches(base, torch.Generator(self.device).manual_seed(0))
-        return self._evaluator(effort).log_likelihood(batches, len(rows), bound)
+        draws = draws_a_row(rows)
+        found = self._evaluator(effort).log_likelihood(binarised_batches(rows, base), draws * len(rows), bound)
+        return replace(found, rows=found.rows.view(-1, draws).mean(1))
 
+    @in_plain_mode
     def fit(
         self,
         data: Any,
@@ -328,41 +282,25 @@ class Model(nn.Module):
             settings = self.spec.train | {key: SETTINGS[key](value, self.spec) for key, value in asked.items()}
         except SettingError as error:
             raise TrainingError(str(error)) from None
+        held = [name for name, value in self.params.items() if self.spec.params[name].learn and not value.requires_grad]
+        if held:
+            settings["freeze"] = sorted({*settings.get("freeze", ()), *held})
+        if checkpoint is not None:
+            protect_inputs(checkpoint, [*self._source_files, data, valid], CheckpointError)
         with torch.enable_grad():
             base = self._base()
         if settings.get("method") != "denoising":
             settings = {k: v for k, v in settings.items() if k in asked or k not in ("noise", "levels")}
         chosen = [settings["noise"]] if "noise" in settings else []
-        rows = bind(data := read_data(data, self.spec), base, optional=chosen, complete=True)
-        held_out = None if valid is None else bind(valid, base, optional=chosen, complete=True)
-        untouched, untrained = self._training.untouched(self.params, settings.get("freeze", ()))
+        rows = bind(data := read_data(data, self.spec), base, optional=chosen, training=True)
+        held_out = None if valid is None else bind(valid, base, optional=chosen, validating=rows)
         rows = rows if weights is None else rows.weighted(weights)
+        if self.dtype == torch.float32 and any(map(needs_float64, rows.columns.values())):
+            with torch.enable_grad():
+                base = self.double()._base()
+        untouched, untrained = self._training.untouched(self.params, settings.get("freeze", ()))
         run = Run(base, rows, held_out, settings, untrained, self._generator())
+        self._energy.hints |= rows.hints()
         self._column_order = order_in(data, self.spec) if isinstance(data, Table) else self._column_order
         calls = [functools.partial(call, self) for call in callbacks]
         return self._training.train(run, untouched, checkpoint, self.save, calls, progress)
-
-    def save(self, path: PathLike) -> None:
-        """Write one safetensors file, atomically: the source, consts, parameters and training state."""
-        details, tensors = self._training.saved()
-        tensors |= prefixed("consts", {name: torch.tensor(value) for name, value in self.spec.consts.items()})
-        tensors |= prefixed("params", dict(self.params)) | prefixed("hints", self._energy.hints)
-        tensors[f"generator/{self._random.device.type}"] = self._random.get_state()
-        details |= {"dtype": str(self.dtype).removeprefix("torch."), "columns": self._column_order}
-        files.write(path, files.Checkpoint(self.spec.source, tensors, details))
-
-    def restore(self, checkpoint: files.Checkpoint) -> None:
-        """Take on a checkpoint's parameters and training state."""
-        tensors = {name: value.to(self.device) for name, value in checkpoint.tensors.items()}
-        if missing := set(self.params).difference(under("params", tensors)):
-            raise EnergyQLError(f"the parameter '{min(missing)}' is missing")
-        self.set_params(under("params", tensors))
-        self._training.restore(checkpoint.details, tensors)
-        self._column_order = checkpoint.details.get("columns", [])
-        self._energy.hints |= under("hints", tensors)
-        if (state := checkpoint.tensors.get(f"generator/{self.device.type}")) is not None:
-            self._random.set_state(state)
-
-
-def _key(name: str) -> str:
-    return f"/{name.replace('.', '/')}"

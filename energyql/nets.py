@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from energyql.energy.graph import Energy
 from energyql.energy.target import conditioned
@@ -22,8 +24,13 @@ class Net:
     """Called with its arguments and then its tensors, each with a leading axis of rows."""
 
     def __init__(self, name: str, tensors: dict[str, Tensor]) -> None:
-        self.name, self.tensors = name, tensors
-        self.learns = {short: (tuple(value.shape), value.requires_grad) for short, value in tensors.items()}
+        self.name = name
+        self.tensors = tensors
+        # Any parameter may learn. Its `requires_grad` at the time of a fit says whether it does.
+        self.learns = {short: (tuple(x.shape), isinstance(x, nn.Parameter)) for short, x in tensors.items()}
+
+    def after_update(self) -> None:
+        """Bring up to date whatever follows from the parameters."""
 
     def compute(self, args: list[Tensor], tensors: dict[str, Tensor], like: Tensor) -> Tensor:
         raise NotImplementedError
@@ -45,19 +52,39 @@ class TorchNet(Net):
     """Shares the module's parameters, and runs it as in evaluation: a row's energy may not depend on its batch."""
 
     def __init__(self, name: str, module: nn.Module) -> None:
+        if any(value.is_inference() for value in (*module.parameters(), *module.buffers())):
+            # Autograd cannot pass through tensors that were made in inference mode, and nothing can train them.
+            module = copy.deepcopy(module)
         everything = {**dict(module.named_parameters()), **dict(module.named_buffers())}
         super().__init__(name, {short: value for short, value in everything.items() if value.is_floating_point()})
-        self.module = copy.deepcopy(module, {id(value): value for value in everything.values()}).eval()
+        # Buffers of integers or booleans, such as indices and masks.
+        self.fixed = {short: value for short, value in everything.items() if short not in self.tensors}
+        shared = {id(value): value for value in everything.values()}
+        # Hooks leave the weights that they computed as attributes, which cannot be copied while they have a graph.
+        computed = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
+        self.module = copy.deepcopy(module, {id(value): value.detach() for value in computed} | shared).eval()
 
     def compute(self, args: list[Tensor], tensors: dict[str, Tensor], like: Tensor) -> Tensor:
-        result: Tensor = torch.func.functional_call(self.module, tensors, tuple(args))
+        self.fixed = {short: value.to(like.device) for short, value in self.fixed.items()}
+        result: Tensor = torch.func.functional_call(self.module, tensors | self.fixed, tuple(args))
         return result
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        """Spectral normalisation takes a step of power iteration in each training pass, and evaluation takes none."""
+        for part in self.module.modules():
+            if isinstance(part, ParametrizationList):
+                part.train()()
+                part.eval()
+            for hook in part._forward_pre_hooks.values():
+                if isinstance(hook, SpectralNorm):
+                    hook.compute_weight(part, do_power_iteration=True)
 
     def unfold(self, params: Mapping[str, Expr], args: Sequence[Expr]) -> dict[str, Expr]:
         like = next(iter(self.tensors.values()), torch.empty(0)).detach()
         points = [torch.rand(3, *x.shape, generator=torch.Generator().manual_seed(0)).to(like) for x in args]
         try:
-            with torch.no_grad(), torch.random.fork_rng([]):
+            with torch.no_grad(), torch.random.fork_rng([like.device] if like.is_cuda else []):
                 together, alone = self.module(*points), self.module(*(point[:2] for point in points))
         except Exception as error:
             shapes = ", ".join(f"a batch of shape {show(x.shape)}" for x in args)

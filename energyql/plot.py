@@ -16,12 +16,14 @@ from energyql.errors import EnergyQLError
 from energyql.evaluation.trace import Trace
 from energyql.extras import require
 from energyql.io import pictures
+from energyql.io.binding import bind
 from energyql.io.columns import column_names
-from energyql.io.data import bind
 from energyql.io.results import Layers
+from energyql.io.scales import as_states, drawn_as_states
 from energyql.language.spec import Coupling, Layer
 from energyql.model import Model
 from energyql.planning.depth import depths
+from energyql.torch_modes import in_plain_mode
 
 matplotlib, _figures = require("matplotlib", "a plot"), require("matplotlib.figure", "a plot")
 Arguments = ParamSpec("Arguments")
@@ -45,7 +47,7 @@ def _styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
         with matplotlib.rc_context(_STYLE), torch.no_grad():
             return draw(*args, **kwargs)
 
-    return styled
+    return in_plain_mode(styled)
 
 
 def _panels(count: int, width: float = 3.6, height: float = 3.2, across: int = 4) -> tuple[Figure, Any]:
@@ -150,10 +152,8 @@ def samples(model: Model, drawn: Mapping[str, Tensor] | None = None, data: Any =
     if pictures.picture_shape(layer) and layer.size > 16:
         return _image(pictures.grid(found.states(layer.name)[:100].astype(float), layer), "gray")
     seen, masks = ({}, {}) if data is None else _observed(model, data)
-    real = {
-        n: v.double().masked_fill(masks.get(n, torch.tensor(False)), math.nan).flatten(1).cpu().numpy()
-        for n, v in seen.items()
-    }
+    seen |= {name: seen[name].double().masked_fill(mask, math.nan) for name, mask in masks.items()}
+    real = {name: values.flatten(1).double().cpu().numpy() for name, values in seen.items()}
     if len(layers) == 1 and layer.size == 2 and not layer.kind.discrete:
         figure, (axes,) = _panels(1, 4.5, 4.5)
         for points, label, colour in (
@@ -193,7 +193,7 @@ def density(model: Model, data: Any) -> Figure:
     points = _observed(model, data)[0][layer.name].flatten(1).cpu().numpy()
     margin, bounds = np.ptp(points, 0) / 8, layer.bounds or (0 if layer.unit == "rectified" else -np.inf, np.inf)
     x, y = np.meshgrid(*np.linspace(points.min(0) - margin, points.max(0) + margin, 150).clip(*bounds).T)
-    heights = model.log_likelihood(np.stack([x, y], -1).reshape(-1, 2), effort=3).rows.exp().cpu().numpy()
+    heights = model.log_likelihood(as_states(np.stack([x, y], -1).reshape(-1, 2)), effort=3).rows.exp().cpu().numpy()
     figure, (axes,) = _panels(1, 5.2, 4.5)
     figure.colorbar(axes.pcolormesh(x, y, heights.reshape(x.shape), cmap="Blues"), label="density")
     axes.scatter(*points[:500].T, 2, _ORANGE, alpha=0.5)
@@ -263,9 +263,10 @@ def moments(model: Model, data: Any, drawn: Mapping[str, Tensor] | None = None) 
     seen, masks = _observed(model, data)
     if drawn is None:
         inputs = {name: seen[name][:2000] for name in model.spec.named("input") if name in model.spec.observed}
-        drawn = model.sample(len(next(iter(inputs.values()))) if inputs else 2000, given=inputs)
+        drawn = model.sample(len(next(iter(inputs.values()))) if inputs else 2000, given=as_states(inputs))
     figure, panels = _panels(2)
-    ours = _moments(model, {name: drawn.get(name, value) for name, value in seen.items()}, {})
+    states = {name: drawn_as_states(drawn[name], model.spec.layers[name]) for name in seen if name in drawn}
+    ours = _moments(model, seen | states, {})
     for axes, title, x, y in zip(panels, ("means", "covariances"), _moments(model, seen, masks), ours, strict=True):
         # Of too many points, those far from zero are the ones that show.
         some = np.argsort(-np.abs(x) - np.abs(y))[:_MOST_POINTS]

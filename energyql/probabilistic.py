@@ -2,19 +2,54 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import pyro
 import pyro.distributions as distributions
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from energyql.energy.state import State
 from energyql.energy.target import Target, completed
 from energyql.errors import DataError, EnergyQLError, suggest
 from energyql.language.spec import Layer
+from energyql.torch_modes import in_plain_mode, trackable
 
 _dist: Any = distributions
+
+
+class _Signs(constraints.Constraint):
+    is_discrete = True
+
+    def check(self, value: Tensor) -> Tensor:
+        return value.abs() == 1
+
+
+class _FairSpin(_dist.TorchDistribution):  # type: ignore[misc]
+    """-1 or +1. Pyro's samplers and guides must know that there is nothing between the two."""
+
+    arg_constraints: dict[str, Any] = {}
+    support = _Signs()
+    has_enumerate_support = True
+
+    def __init__(self, zero: Tensor) -> None:
+        self.zero = zero
+        super().__init__(zero.shape, validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "_FairSpin":
+        return _FairSpin(self.zero.expand(batch_shape))
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return 2 * torch.bernoulli(self.zero.expand(self._extended_shape(sample_shape)) + 0.5) - 1
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return torch.where(self.support.check(value), self.zero - math.log(2), -math.inf)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        signs = self.zero.new_tensor([-1, 1]).view(2, *[1] * self.zero.dim())
+        return signs.expand(2, *self.zero.shape) if expand else signs
 
 
 def _site(layer: Layer, state: State) -> Any:
@@ -25,7 +60,7 @@ def _site(layer: Layer, state: State) -> Any:
     if layer.categorical:
         found = _dist.Categorical(logits=state.like.new_zeros(layer.feature_shape))
     elif layer.unit == "spin":
-        found = _dist.TransformedDistribution(_dist.Bernoulli(logits=zero), [_dist.transforms.AffineTransform(-1, 2)])
+        found = _FairSpin(zero)
     elif layer.kind.discrete:
         trials = (layer.states or 0) - 1
         found = _dist.Binomial(trials, logits=zero) if layer.states else _dist.Poisson(zero + 1)
@@ -40,24 +75,34 @@ def _site(layer: Layer, state: State) -> Any:
     return found.to_event(len(layer.shape)).mask(False)
 
 
-def pyro_model(base: Callable[[], State], summed: Collection[str]) -> Callable[..., dict[str, Tensor]]:
-    def model(**given: Any) -> dict[str, Tensor]:
+def _observed(value: Any, layer: Layer, like: Tensor) -> Tensor:
+    given = trackable(torch.as_tensor(value, dtype=torch.long if layer.categorical else like.dtype, device=like.device))
+    return given if given.shape[-len(layer.shape) :] == layer.shape else given.unsqueeze(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class PyroModel:
+    """A class and not a closure, as Pyro pickles the program to run chains in other processes."""
+
+    # Gives a state with the model's present parameters.
+    base: Callable[[], State]
+    summed: Collection[str]
+
+    @in_plain_mode
+    def __call__(self, **given: Any) -> dict[str, Tensor]:
         """Keywords give the inputs and any observed layers. It adds -E to the log density, without log Z."""
-        state = base()
-        spec, values = state.energy.spec, dict[str, Any]()
+        state = self.base()
+        spec = state.energy.spec
         for name in given.keys() - spec.layers.keys():
             raise DataError(f"the model has no layer '{name}'{suggest(name, spec.layers)}")
+        values: dict[str, Any] = {}
         for name, layer in spec.layers.items():
-            value = given.get(name)
-            if value is not None:
-                value = torch.as_tensor(value, device=state.like.device)
-                value = value.to(torch.long if layer.categorical else state.like.dtype)
-                value = value if value.shape[-len(layer.shape) :] == layer.shape else value.unsqueeze(-1)
+            value = None if given.get(name) is None else _observed(given[name], layer, state.like)
             if layer.role == "input" and value is None:
                 raise DataError(f"the model is conditional on the input layer '{name}'; pass {name}=...")
             if layer.role == "input" or (value is not None and layer.unit == "multinomial"):
                 values[name] = value
-            elif name not in summed:
+            elif name not in self.summed:
                 values[name] = pyro.sample(name, _site(layer, state), obs=value)
         # Plates and particles add leading axes, which become rows.
         batch = torch.broadcast_shapes(*(v.shape[: v.dim() - len(spec.layers[n].shape)] for n, v in values.items()))
@@ -65,8 +110,6 @@ def pyro_model(base: Callable[[], State], summed: Collection[str]) -> Callable[.
             n: v.expand(*batch, *spec.layers[n].shape).reshape(-1, *spec.layers[n].shape) for n, v in values.items()
         }
         full = completed(state.with_rows(rows, math.prod(batch)))
-        target = Target(state.energy.structure.layout(summed, ()))
-        pyro.factor(f"energy of {', '.join(spec.modelled)}", -target.potential(full, summed).view(batch))
+        target = Target(state.energy.structure.layout(self.summed, ()))
+        pyro.factor(f"energy of {', '.join(spec.modelled)}", -target.potential(full, self.summed).view(batch))
         return values
-
-    return model

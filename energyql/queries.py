@@ -15,6 +15,7 @@ from energyql.evaluation.exact import Masks
 from energyql.evaluation.posterior import Means, posterior_means
 from energyql.evaluation.sparse import Sparse, stored
 from energyql.evaluation.tiled import tiled_means
+from energyql.io import scales
 from energyql.io.cells import Streamed, take
 from energyql.io.data import Dataset, unit_values
 from energyql.planning import families
@@ -157,6 +158,8 @@ class Posterior:
 def observed_cells(data: Dataset, like: Tensor) -> dict[str, Tensor]:
     """The layers that the data holds whole, in their units."""
     whole = {name: column for name, column in data.columns.items() if not column.has_missing}
-    return {
-        name: unit_values(take(column.cells, data.index).to(like.double()), column) for name, column in whole.items()
-    }
+    found = {}
+    for name, column in whole.items():
+        found[name] = unit_values(take(column.cells, data.index).to(like.double()), column).clone()
+        scales.mark_as_result(found[name])
+    return found

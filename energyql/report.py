@@ -8,9 +8,11 @@ from typing import Any
 
 from energyql import html, plot
 from energyql.errors import EnergyQLError
-from energyql.io.data import bind
+from energyql.io.binding import bind
 from energyql.io.readers import read_data
+from energyql.io.scales import as_states
 from energyql.model import Model
+from energyql.torch_modes import in_plain_mode
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
@@ -42,6 +44,7 @@ def _section(title: str, make: Callable[[], str], optional: bool = False) -> str
     return f"<h2>{escape(title)}</h2>{body}" + "".join(f'<p class="note">{escape(note)}</p>' for note in notes)
 
 
+@in_plain_mode
 def report(model: Model, data: Any, title: str = "EnergyQL report") -> str:
     spec, data = model.spec, read_data(data, model.spec)
     rows, drawn = bind(data, model._base()), dict[str, Any]()
@@ -54,7 +57,7 @@ def report(model: Model, data: Any, title: str = "EnergyQL report") -> str:
         return f"<p><strong>{escape(str(found))}</strong> nats a row, over {len(rows):,} rows.</p>"
 
     def samples() -> str:
-        drawn["all"] = model.sample(min(count, len(rows)) if given else count, given=given)
+        drawn["all"] = model.sample(min(count, len(rows)) if given else count, given=as_states(given))
         body = _picture(plot.samples(model, drawn["all"], data), "samples of the model")
         if any(layer.columns or layer.labels for layer in spec.layers.values()):
             frame = drawn["all"].to_frame().head(8).iloc[:, :24]
@@ -63,7 +66,7 @@ def report(model: Model, data: Any, title: str = "EnergyQL report") -> str:
         return body
 
     def mixing() -> str:
-        trace = model.mcmc(draws=_SWEEPS, given={name: value[:1] for name, value in given.items()})
+        trace = model.mcmc(draws=_SWEEPS, given=as_states({name: value[:1] for name, value in given.items()}))
         return _picture(plot.mixing(trace), "four chains") + f"<pre>{escape(str(trace.summary()))}</pre>"
 
     def training() -> str:

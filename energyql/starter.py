@@ -1,36 +1,29 @@
 """Writing a first model for a data file."""
 
+import collections
 import os
 import re
 import textwrap
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from energyql.errors import DataError
-from energyql.io.alignments import AMINO_ACIDS
-from energyql.io.pictures import Folder
+from energyql.io import alignments
+from energyql.io.arrays import unmasked
+from energyql.io.folders import Folder, white_of
 from energyql.io.readers import read_data
-from energyql.io.table import Table, is_missing, key
+from energyql.io.spelling import is_missing, key
+from energyql.io.survey import Kind, Survey
+from energyql.io.table import Table
 from energyql.language.functions import FUNCTIONS
 from energyql.language.syntax import KEYWORDS
 
-_MOST_LABELS = 100
-# Whole numbers with this few values name things, such as years or classes.
-_FEW_VALUES = 3
 # Numbers up to which a table gets a full covariance.
 _MOST_CORRELATED = 200
 _SURVEYED_CELLS = 2**22
-_IDENTIFIER = re.compile(r"(?i)(^|[\W_])(id|uuid|key|index)($|[\W_])|^unnamed|^$|(?-i:[a-z]I[dD]$)")
-_PROSE = re.compile(r"(?i)comment|remark|description|^notes?$")
-
-
-class _Reading(NamedTuple):
-    """A column holds labels, or numbers if there are none, unless there is a reason to leave it out."""
-
-    labels: tuple[str, ...] = ()
-    left_out: str = ""
+_MOST_NAMED = 8
 
 
 def _quoted(text: str) -> str:
@@ -51,48 +44,28 @@ def _comment(text: str) -> str:
     return textwrap.fill(" ".join(text.split()), 116, initial_indent="# ", subsequent_indent="# ")
 
 
-def _read_numbers(name: str, values: np.ndarray) -> _Reading:
-    values = values[~np.isnan(values)]
-    distinct, whole = np.unique(values), bool(np.isfinite(values).all() and not (values % 1).any())
-    if len(distinct) < 2:
-        return _Reading(left_out="one value" if len(distinct) else "empty")
-    counter = len(values) > 10 and np.mean(np.diff(values) == 1) > 0.8
-    if whole and (counter or (_IDENTIFIER.search(name) and 2 * len(distinct) > len(values))):
-        return _Reading(left_out="an identifier")
-    few = whole and len(distinct) <= _FEW_VALUES and len(values) >= 4 * len(distinct)
-    return _Reading(tuple(str(int(value)) for value in distinct) if few else ())
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _read_column(table: Table, place: int) -> _Reading:
-    name, kind = table.names[place], table.frame.dtypes.iloc[place].kind
-    if kind in "mM":
-        return _Reading(left_out="dates")
-    try:
-        if kind != "b":
-            return _read_numbers(name, table.numbers(place))
-    except DataError as error:
-        trouble = error
-    index, cells = table.distinct(place)
-    counts, spellings = np.bincount(index[index >= 0]), dict[str, str]()
-    # Each label is spelled as most of its cells are.
-    for number in np.argsort(-counts, kind="stable"):
-        if not is_missing(cells[number]):
-            spellings.setdefault(key(cells[number]), " ".join(cells[number].split()))
-    labels = tuple(spellings[word] for word in sorted(spellings))
-    numeric = np.mean([bool(re.fullmatch(r"[-+]?[\d.,]*\d", label)) for label in labels or ("",)])
-    if numeric > 0.8 and len(labels) > 2 * _FEW_VALUES:
-        raise trouble
-    present = sum(count for cell, count in zip(cells, counts, strict=True) if not is_missing(cell))
-    if len(labels) < 2:
-        return _Reading(left_out="one value")
-    if all(re.match(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}", label) for label in labels):
-        return _Reading(left_out="dates")
-    many = len(labels) > min(_MOST_LABELS, max(5, present / 3)) or len(labels) == present > 2
-    if _PROSE.search(name) or (
-        np.mean([len(label.split()) for label in labels]) >= 4 and (many or (len(labels) > 7 and counts.min() == 1))
-    ):
-        return _Reading(left_out="free text")
-    return _Reading(left_out="an identifier, or too many labels") if many else _Reading(labels)
+def _notes(survey: Survey, kinds: Mapping[int, Kind]) -> list[str]:
+    """What was left out and what was read as missing, which only the user can tell to be right."""
+    names = survey.table.names
+    left_out = [f"{names[place] or f'column {place + 1}'} ({why})" for place, (_, why) in kinds.items() if why]
+    counts: collections.Counter[str] = collections.Counter()
+    places: dict[str, list[str]] = {}
+    as_labels = []
+    for place, kind in kinds.items():
+        for cell, count in ({} if kind.left_out else survey.missing(place, kind)).items():
+            counts[cell] += count
+            places.setdefault(cell, []).append(names[place])
+        as_labels += [f"{_quoted(label)} in {names[place]}" for label in kind.labels if is_missing(label)]
+    missing = [
+        f"{_quoted(cell) if cell else 'empty cells'} ({counts[cell]} in {_some(places[cell])})" for cell in counts
+    ]
+    notes = {"Left out": left_out, "Read as missing": missing, "Read as a label, not as missing": as_labels}
+    return [f"{title}: {'; '.join(items)}." for title, items in notes.items() if items]
 
 
 def _identifier(column: str, taken: set[str]) -> str:
@@ -105,14 +78,20 @@ def _identifier(column: str, taken: set[str]) -> str:
 
 
 def _for_table(table: Table) -> str:
-    readings = {name: _read_column(table, table.find(name) or 0) for name in table.names}
+    survey = Survey(table)
+    kinds = {place: survey.kind(place) for place in range(len(table.names))}
+    notes = _notes(survey, kinds)
     groups: dict[tuple[str, ...], list[str]] = {}
-    for name, reading in readings.items():
-        groups.setdefault(reading.labels, []).extend([] if reading.left_out else [name])
-    left_out = "; ".join(f"{name or 'the first column'} ({why})" for name, (_, why) in readings.items() if why)
-    if not (groups := {labels: names for labels, names in groups.items() if names}):
-        raise DataError(f"no column of the table can be modelled: {left_out}")
-    lines, taken, layers = [_comment(f"Left out: {left_out}.")] * bool(left_out) + [""], {"numbers", "group", "h"}, []
+    for place, kind in kinds.items():
+        if not kind.left_out:
+            # This refuses a name that two columns share.
+            table.find(table.names[place])
+            groups.setdefault(kind.labels, []).append(table.names[place])
+    if not groups:
+        raise DataError(f"no column of the table can be modelled. {' '.join(notes)}")
+    lines = [*map(_comment, notes), ""]
+    taken = {"numbers", "group", "h"}
+    layers = []
     for labels, names in groups.items():
         layers.append(_identifier(names[0] if len(names) == 1 else "answers", taken) if labels else "numbers")
         unit = _listed(list(map(_quoted, labels)), "categorical(", ")") if labels else "gaussian"
@@ -139,13 +118,16 @@ def _mixture(ends: str, correlated: str, rows: int) -> list[str]:
 
 
 def _for_sequences(sequences: list[str]) -> str:
-    letters = set("".join(sequences[:2000])) - set("-NX")
-    alphabet = next((found for found in ("-ACGT", "-ACGU") if letters <= set(found)), "")
-    unit = (
-        _listed(list(map(_quoted, alphabet)), "categorical(", ")") if alphabet else f"categorical({len(AMINO_ACIDS)})"
-    )
+    alphabet = alignments.alphabet_for(sequences)
+    unit = f"categorical({len(alphabet)})"
+    if alphabet != alignments.AMINO_ACIDS:
+        unit = _listed(list(map(_quoted, alphabet)), "categorical(", ")")
+    unknown = alignments.encode(sequences, alphabet).ravel() == -1
+    letters = collections.Counter(np.array(list("".join(sequences)))[unknown].tolist() if unknown.any() else ())
+    counts = ", ".join(f"{letter} ({count})" for letter, count in letters.most_common())
+    note = f"{_comment(f'Read as missing: {counts}.')}\n" if counts else ""
     return (
-        f"\n# Each site is one of {alphabet or AMINO_ACIDS}.\nvisible v: {unit}[{len(sequences[0])}]\n\n"
+        f"{note}\n# Each site is one of {alphabet}.\nvisible v: {unit}[{len(sequences[0])}]\n\n"
         "# A Potts model: every pair of sites is coupled, and strong pairs tend to touch in the fold.\n"
         "couple v -- v as J with l2=0.0001"
     )
@@ -156,21 +138,45 @@ def _machine(layer: str, why: str, size: int) -> str:
     return f"\nconst features = {features}\n\n# {why}\nvisible v: {layer}\nhidden h: binary[features]\n\ncouple v -- h"
 
 
+def _extent(cells: np.ndarray) -> tuple[float, float, bool]:
+    """The least and the greatest of all the cells that are present, and whether they are whole numbers."""
+    low, high, whole = np.inf, -np.inf, True
+    for part in np.array_split(cells, min(len(cells), cells.size // _SURVEYED_CELLS) + 1):
+        present = part[~np.isnan(part)] if part.dtype.kind == "f" else part
+        if present.size:
+            low = min(low, float(present.min()))
+            high = max(high, float(present.max()))
+            whole = whole and (part.dtype.kind != "f" or bool((present == present.round()).all()))
+    return low, high, whole
+
+
+def _for_pictures(pixels: np.ndarray) -> str:
+    shape = list(pixels.shape[1:])
+    size = int(np.prod(shape))
+    white = white_of(pixels)
+    if white is None:
+        return _machine(f"gaussian{shape}", "The levels have no fixed white.", size)
+    if pixels.dtype == np.uint16:
+        # Cameras fill only some of the sixteen bits.
+        white = 2 ** max(9, int(pixels.max()).bit_length()) - 1
+    return _machine(f"binary{shape} with range=[0, {white}]", "Each level is the chance that a pixel is on.", size)
+
+
 def _for_array(array: Any) -> str:
     sparse = hasattr(array, "tocsr")
     if array.dtype.kind not in "biuf" or not array.ndim or not array.shape[0]:
         raise DataError("the array must hold rows of numbers")
     shape, size = list(array.shape[1:] or [1]), int(np.prod(array.shape[1:]))
-    stride = max(1, array.shape[0] * size // _SURVEYED_CELLS)
-    some = np.asarray(array.data if sparse else array[::stride], np.float64)
-    if np.isnan(some).all():
+    cells = array.tocsr().data if sparse else array
+    low, high, whole = _extent(cells)
+    if low > high:
         raise DataError("the array holds no values")
-    low, high = (float(np.nanmin(array.data if sparse else array)), float(np.nanmax(array.data if sparse else array)))
-    values = set(np.unique(some[~np.isnan(some)])[:300].tolist())
-    whole = all(value.is_integer() for value in values)
-    if values <= {0, 1} and low >= 0 and high <= 1:
+    if max(-low, high) > np.finfo(np.float32).max:
+        raise DataError("the array holds a value that is infinite or too large; mark a missing cell with NaN")
+    some = np.asarray(cells[:: max(1, cells.size // _SURVEYED_CELLS)])
+    if whole and low >= 0 and high <= 1:
         return _machine(f"binary{shape}", "The data are zeros and ones.", size)
-    if values == {-1, 1} and not sparse:
+    if whole and (low, high) == (-1, 1) and not sparse and np.all(array):
         return _machine(f"spin{shape}", "The data are -1 and +1.", size)
     if sparse:
         why = "Cells that are not stored are unknown, as ratings are. If they are zeros, remove missing=drop."
@@ -187,18 +193,15 @@ def _for_array(array: Any) -> str:
 
 def starter_model(source: Any) -> str:
     """The text of a model that suits the data: a path, a name such as `sklearn:wine`, a frame or an array."""
-    data = read_data(source)
+    data = unmasked(read_data(source))
     if isinstance(data, Table):
         body = _for_table(data)
     elif isinstance(data, Folder):
-        shape = list(data.pixels().shape[1:])
-        body = _machine(
-            f"binary{shape} with range=[0, 255]", "Each level is the chance that a pixel is on.", int(np.prod(shape))
-        )
+        body = _for_pictures(data.pixels())
+    elif isinstance(data, list) and data and all(isinstance(row, str) for row in data):
+        body = _for_sequences([row.upper() for row in data])
     else:
-        sequences = isinstance(data, list) and all(isinstance(row, str) for row in data)
-        body = (
-            _for_sequences(data) if sequences else _for_array(data if hasattr(data, "tocsr") else np.asanyarray(data))
-        )
+        data = data.detach().cpu() if hasattr(data, "detach") else data
+        body = _for_array(data if hasattr(data, "tocsr") else np.asanyarray(data))
     name = os.path.basename(os.path.normpath(source)) if isinstance(source, str | os.PathLike) else "the data"
     return f"{_comment(f'A starter model for {name}.')}\n{body}\n"

@@ -104,7 +104,10 @@ def test_grey_levels_are_probabilities_and_likelihoods_use_true_draws(backend):
     pixels.fit(data, method="pcd", steps=1, epochs=20)
     np.testing.assert_allclose(array(pixels.infer(np.full((1, 5), np.nan))["v"])[0], data[0] / 255, atol=0.02)
     estimate = pixels.log_likelihood(data)
-    assert 4 <= len(estimate.rows.unique()) <= 8 and estimate.value == pixels.log_likelihood(data).value
+    chances = data[0, 1:4] / 255
+    entropy = -(chances * np.log(chances) + (1 - chances) * np.log(1 - chances)).sum()
+    assert estimate.value == pytest.approx(-entropy, abs=0.1)
+    assert estimate.value == pytest.approx(pixels.log_likelihood(data[:1]).value, abs=1e-9)
 
 
 def test_energy_is_differentiable():
@@ -205,6 +208,15 @@ def test_files_that_are_no_checkpoint(tmp_path):
     for name, message in expected.items():
         with pytest.raises(eq.CheckpointError, match=message):
             eq.load(tmp_path / name)
+
+
+def test_a_scored_run_of_format_version_1_resumes():
+    """Stopped in its second cycle, with a tenth of these rows set aside."""
+    rows = np.tile(ROWS, (14, 1))
+    loaded = eq.load(Path(__file__).parent / "checkpoints" / "version1_scored.safetensors")
+    first_cycle, epochs = dict(loaded.history[0]), []
+    history = loaded.fit(rows, epochs=1500, callbacks=[lambda _, record: epochs.append(record["epoch"])])
+    assert epochs[0] == 301 and history[0] == first_cycle and loaded.log_likelihood(rows).value > -2.6
 
 
 def test_format_version_1_still_opens():

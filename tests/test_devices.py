@@ -1,5 +1,8 @@
 """What a GPU needs, as far as a CPU can show it: no waiting for the device, and steps that a graph can repeat."""
 
+import contextlib
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -99,6 +102,7 @@ def test_an_update_never_waits_for_the_device(name, monkeypatch):
         type(task.data)(columns, task.data.index),
         {},
     )
+    task.whole = task.data
     task.settled, task.update = {key: store[f"rows/{key}/seen"] for key in task.settled}, 41
     task.smoothing = {name: value.to("meta") for name, value in task.smoothing.items()}
     task.levels = task.levels.to("meta") if torch.is_tensor(task.levels) else task.levels
@@ -133,7 +137,6 @@ def recording(monkeypatch):
     tapes = []
 
     def record(step, generator):
-        step()
         with Tape() as tape:
             step()
         tapes.append(tape)
@@ -198,3 +201,75 @@ def test_a_rows_score_does_not_depend_on_its_batch(name, backend):
     data = some_data(compiled := small(name))
     alone = torch.cat([compiled.free_energy({key: x[row : row + 1] for key, x in data.items()}) for row in range(3)])
     assert torch.allclose(compiled.free_energy(data)[:3], alone, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """CUDA's streams do nothing here, and its capture is a list of the steps that it was asked to hold."""
+    asked = []
+    stream = types.SimpleNamespace(wait_stream=lambda _: None)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: contextlib.nullcontext())
+    for name in ("Stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda: stream)
+    monkeypatch.setenv("ENERGYQL_BACKEND", "torch")
+    monkeypatch.setenv("ENERGYQL_DEVICE", "cpu")
+
+    def turn_on(capture):
+        monkeypatch.setattr(graphs, "wanted", lambda device: True)
+        monkeypatch.setattr(graphs, "_captured", lambda *args: asked.append(args[0]) or capture(*args[:2]))
+        return asked
+
+    return turn_on
+
+
+class FailsAtTheStep(TorchDispatchMode):
+    """As in a capture, nothing is written; and it breaks only once the chains have moved on."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "_foreach" in func.name():
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return args[0] if func._schema.is_mutable else func(*args, **(kwargs or {}))
+
+
+def trained_rbm(**options):
+    compiled = small("digits")
+    compiled.fit(some_data(compiled), method="pcd", epochs=8, batch_size=12, **options)
+    return compiled.params
+
+
+def test_a_capture_that_fails_leaves_the_eager_steps(captures):
+    def capture(step, generator):
+        state = generator.get_state()
+        try:
+            with FailsAtTheStep():
+                step()
+        finally:
+            generator.set_state(state)
+
+    eager, asked = trained_rbm(steps=2), captures(capture)
+    found = trained_rbm(steps=2)
+    assert len(asked) == 2 and all(torch.allclose(found[name], eager[name], atol=1e-5) for name in eager)
+
+
+def test_long_runs_of_sweeps_are_not_captured_inside_an_update(captures):
+    def capture(step, generator):
+        assert isinstance(getattr(step, "__self__", None), Objective)
+        count = len(asked)
+        step()
+        assert len(asked) == count
+        return lambda: None
+
+    asked = captures(capture)
+    trained_rbm(steps=40)
+    assert len(asked) == 1
+
+
+def test_a_recorded_update_has_no_leaf_that_a_live_graph_holds(captures, monkeypatch):
+    """Such a leaf belongs to the default stream, and would break the capture."""
+    captures(lambda step, _: step)
+    compiled, leaves, real = small("digits"), [], torch.autograd.grad
+    monkeypatch.setattr(torch.autograd, "grad", lambda y, xs, **options: leaves.extend(xs) or real(y, xs, **options))
+    compiled.fit(some_data(compiled), method="exact", steps=1, epochs=4)
+    own = [*compiled.params.values()]
+    assert leaves and len(set(map(id, leaves + own))) == len(leaves) + len(own)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from conftest import ROOT
 from helpers import array, clusters, model
 
 import energyql as eq
+from energyql import memory
 from energyql.cli import commands
 from energyql.training import loop, reporting
 
@@ -301,3 +303,51 @@ def test_no_nan_leaves_in_silence(text):
     for call in [*calls, lambda: compiled.free_energy(rows), lambda: compiled.log_likelihood(rows, effort=0.05)]:
         with pytest.raises(eq.EnergyQLError, match="NaN|undefined"):
             call()
+
+
+DRAW = """
+import torch
+from energyql.ops import draws
+print(draws.uniform(torch.Size([4]), 7).tolist(), sum(draws._draw.stats.cache_hits.values()))
+"""
+
+
+def test_an_upgrade_does_not_run_the_old_kernels(tmp_path):
+    """pip leaves Numba's cache behind, and an upgrade may change only a helper in another file."""
+    shutil.copytree(ROOT / "energyql", tmp_path / "energyql", ignore=shutil.ignore_patterns("__pycache__"))
+    helper = tmp_path / "energyql" / "ops" / "philox.py"
+
+    def draw():
+        numbers, _, hits = run(DRAW, tmp_path, NUMBA_CACHE_DIR="").strip().rpartition(" ")
+        return numbers, int(hits)
+
+    old, _ = draw()
+    assert draw() == (old, 1)
+    helper.write_text(helper.read_text().replace("0xD2511F53", "0xD2511F55"))
+    new, hits = draw()
+    assert new != old and not hits and len(list(tmp_path.rglob("*.nbi"))) == 1
+
+
+def test_kernels_take_nothing_from_outside_the_folder_that_keys_their_cache():
+    for path in (ROOT / "energyql" / "ops").glob("*.py"):
+        source = path.read_text(encoding="utf-8")
+        if re.search(r"@(entry|kernel|intrinsic)", source):
+            assert not re.search(r"(from|import) energyql(?!\.ops)", source), path
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits", "expected"),
+    [
+        ("0::/", {"memory.max": "300"}, 300),
+        ("0::/jobs/7/step", {"jobs/memory.max": "200", "jobs/7/step/memory.max": "max", "other/memory.max": "1"}, 200),
+        ("5:cpu:/a\n4:memory:/slurm/job", {"memory/slurm/job/memory.limit_in_bytes": "100", "memory/memory.limit_in_bytes": "900"}, 100),
+        ("4:memory:/docker/unseen\n0::/", {"memory/memory.limit_in_bytes": "400"}, 400),
+        ("0::/free", {"free/memory.max": "max"}, float("inf")),
+    ],
+)  # fmt: skip
+def test_the_memory_limit_of_a_control_group(membership, limits, expected, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()} | {"proc/self/cgroup": membership}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert memory.cgroup_limit(tmp_path) == expected

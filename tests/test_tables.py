@@ -16,7 +16,7 @@ from scipy import stats
 
 import energyql as eq
 from energyql.cli import commands
-from energyql.io.data import by_layer
+from energyql.io.binding import by_layer
 
 TEXT = 'visible kind: categorical("Red fox", "Wolf");visible size: gaussian[2] with columns=["mass (g)", "height"];hidden h: binary[2];couple kind, size -- h'
 CLEAN = "id,kind,mass (g),height\na,Wolf,31500.5,0.75\nb,Red fox,NA,0.4\nc,,5200,-1.25\n"

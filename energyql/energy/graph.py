@@ -43,6 +43,9 @@ class Energy:
             self.hints[f"levels/{self.spec.train['noise']}"] = torch.tensor(self.spec.train["levels"])
         self._constants: dict[Any, Tensor] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_constants": {}}
+
     def state(self, params: Mapping[str, Tensor], like: Tensor) -> State:
         """A state with no layers yet. Gradients reach the parameters only if they are tracked now."""
         tracked = torch.is_grad_enabled()

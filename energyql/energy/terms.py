@@ -23,6 +23,7 @@ class Tilt(NamedTuple):
 
 def slope(total: Tensor, by: Tensor, differentiable: bool) -> Tensor:
     """The gradient of a sum, zero where it does not depend on `by`."""
+    assert not torch.is_inference_mode_enabled(), "every gradient would be zero; see torch_modes.py"
     if not total.requires_grad:
         return torch.zeros_like(by)
     return torch.autograd.grad(total.sum(), by, create_graph=differentiable, retain_graph=True, materialize_grads=True)[

@@ -150,9 +150,7 @@ def independent_draws(target: Target, state: State, count: int, generator: torch
 
 
 def in_double(state: State) -> State:
-    """The same state in float64, for sums whose differences matter. Devices without it keep their dtype."""
-    if state.like.device.type == "mps":
-        return state
+    """The same state in float64, for sums whose differences matter."""
     base = state.energy.state({name: value.double() for name, value in state.params.items()}, state.like.double())
     return base.with_rows({n: v.double() if v.is_floating_point() else v for n, v in state.items()}, state.rows)
 

@@ -21,16 +21,36 @@ Means = dict[str, Tensor]
 
 _WORK = 1e7
 _FEWEST_DRAWS, _MOST_DRAWS = 64, 16384
+# log2 of the work for one row, up to which a forward pass sums over the top of a belief network.
+_CHEAP_TOP = 22
+
+
+def _top_given_parents(state: State, full: State, masks: Masks) -> State:
+    """A belief network's undirected top, given the means of the layers that have children. It is exact if cheap."""
+    parents = {name for names in state.energy.structure.parents.values() for name in names}
+    fixed = [name for name in full if name in parents or name in state]
+    target, top = conditioned(full.with_rows({name: full[name] for name in fixed}, full.rows), {})
+    # Listing states repeats rows, and a row can hold the means of any units but categories.
+    soft = any(full.unit(name).layer.categorical and (name not in state or name in masks) for name in fixed)
+    if not soft and (plan := exact.affordable(target, 1, _CHEAP_TOP)):
+        return full.probe(exact.summed_out(target, top, plan, target.layout.free)[1])
+    return variational.mean_field(target, full)[0]
 
 
 def approximate(state: State, masks: Masks, wanted: Collection[str], corrections: Mapping[str, Tensor]) -> Means:
     """Upward for a belief network, else mean field. Both are differentiable."""
     target, full = conditioned(state, masks)
-    complete = conditioned(state, {})[0]
+    # Visible layers that the data leaves out and that are no one's child, such as a label at the top.
+    labels = [name for name in state.energy.spec.named("visible") if name in target.layout.free and name not in state]
+    complete = conditioned(state.replace({name: full[name] for name in labels}), {})[0]
     if is_belief_network(complete.layout):
         # Missing cells go up as their own marginals, and are then filled in from the layers above.
-        guesses = {name: Conditional(full, name, full.unit(name).start(), mask).mean() for name, mask in masks.items()}
-        full = variational.upward(complete, full.probe(guesses), corrections)[0]
+        unknown = {
+            name: Conditional(full, name, full.unit(name).start(), masks.get(name)) for name in (*masks, *labels)
+        }
+        full = full.probe({name: conditional.mean() for name, conditional in unknown.items()})
+        full = variational.upward(complete, full, corrections)[0]
+        full = _top_given_parents(state, full, masks) if labels else full
         full = full.probe({name: target.conditional(full, name).mean() for name in masks})
     else:
         full = variational.mean_field(target, full)[0]

@@ -39,6 +39,12 @@ def chunks(cells: Cells, size: int) -> Iterator[Tensor]:
     return (take(cells, positions) for positions in torch.arange(len(cells)).split(rows))
 
 
+def mapped(cells: Cells, change: Callable[[Tensor], Tensor]) -> Cells:
+    if isinstance(cells, Tensor):
+        return change(cells)
+    return Streamed(cells.shape, lambda rows: change(cells.read(rows)))
+
+
 def converted(array: np.ndarray) -> Streamed:
     """For an array that torch cannot view, such as a memory-mapped one of another byte order."""
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from energyql.errors import CheckpointError
 from energyql.io.files import PathLike, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,20 @@ def write(path: PathLike, checkpoint: Checkpoint) -> None:
     write_atomically(path, lambda stream: stream.write(safetensors.torch.save(tensors, metadata)), CheckpointError)
 
 
+def _from_version_1(details: dict[str, Any]) -> dict[str, Any]:
+    """Only the record of a run differs, and an unfinished one goes on with the rows that it had set aside."""
+    run = details.get("run")
+    for request in filter(None, (details.get("finished"), run and run["request"])):
+        if "data" in request:
+            request["sampled_digest"] = request.pop("data")
+    if run:
+        tenth = min(run["request"]["rows"] // 10, 2000)
+        run["held_out"] = tenth if tenth >= 10 else 0
+        if position := run["position"]:
+            position |= {"independent": None, "good_update": position["update"], "good_work": position["work"]}
+    return details
+
+
 def read(path: PathLike) -> Checkpoint:
     if not os.path.isfile(path):
         raise CheckpointError(f"cannot read '{path}': there is no such file")
@@ -60,7 +74,8 @@ def read(path: PathLike) -> Checkpoint:
                 )
             # Cloned, as the file is mapped into memory and may be replaced.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            return Checkpoint(metadata["source"], tensors, json.loads(metadata["details"]))
+            details = json.loads(metadata["details"])
+            return Checkpoint(metadata["source"], tensors, _from_version_1(details) if version == 1 else details)
     except CheckpointError:
         raise
     except OSError as error:

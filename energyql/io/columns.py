@@ -3,6 +3,7 @@
 import numpy as np
 
 from energyql.errors import DataError, suggest
+from energyql.io.scales import unit_ends
 from energyql.io.table import Table
 from energyql.language.spec import Layer, Spec
 
@@ -39,7 +40,10 @@ def places(table: Table, spec: Spec, complete: bool) -> dict[str, list[int | Non
 def cells_of(table: Table, place: int | None, layer: Layer) -> np.ndarray:
     if place is None:
         return np.full(len(table), np.nan)
-    return table.codes(place, layer.labels) if layer.labels else table.numbers(place, layer.unit == "binary")
+    if layer.labels:
+        return table.codes(place, layer.labels)
+    two_state = layer.unit in ("binary", "spin")
+    return table.numbers(place, (layer.range or unit_ends(layer)) if two_state else None)
 
 
 def from_table(table: Table, spec: Spec, complete: bool) -> dict[str, np.ndarray]:

@@ -1,10 +1,8 @@
-"""Binding the user's arrays to layers: checked once, kept in their own dtype, converted a batch at a time."""
+"""A data set: the user's arrays in their own dtype, converted a batch at a time."""
 
 import math
-import sys
-import warnings
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,21 +11,22 @@ import torch
 from torch import Tensor
 
 from energyql import memory, ops
-from energyql.energy.state import State, repeat_rows
-from energyql.errors import DataError, suggest
-from energyql.io import cells as streams
-from energyql.io.cells import Cells, Streamed, chunks, take
-from energyql.io.columns import from_table
-from energyql.io.readers import read_data
-from energyql.io.table import Table, coded
-from energyql.io.values import Column, checked
+from energyql.energy.state import State
+from energyql.errors import DataError
+from energyql.io.arrays import unmasked
+from energyql.io.cells import Streamed, chunks, take
+from energyql.io.values import Column
 from energyql.language.expr import show
-from energyql.language.spec import Layer, Spec
+from energyql.language.spec import Spec
 
 Masks = dict[str, Tensor]
 
 _CHUNK_CELLS = 2**22
-_DIGESTED_ROWS = 32
+_SAMPLED_ROWS = 32
+# Counts become repeated rows up to about this many. Beyond, each copy stands for several.
+_MOST_COPIES = 2**20
+# Among fewer rows, probabilities such as a half and two quarters could pass for sequence weights.
+_FEWEST_SEQUENCES = 30
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Dataset:
     # The rows in use, and their weights, which average 1.
     index: Tensor
     weights: Tensor | None = None
+    # Whether the weights are the probabilities of a whole distribution. No row is then a sample that could be spared.
+    is_distribution: bool = False
     _moved: dict[Any, Tensor] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -51,10 +52,20 @@ class Dataset:
         dropped = {column.marks.layer.name for column in self.columns.values() if column.marks}
         return any(column.has_missing for name, column in self.columns.items() if name not in dropped)
 
-    def _index_on(self, device: torch.device) -> Tensor:
-        if device not in self._moved:
-            self._moved[device] = self.index.to(device)
-        return self._moved[device]
+    def hints(self) -> dict[str, Tensor]:
+        """What a model that trains on it should remember: whether rows that could be states or levels are states."""
+        readings = {name: column.reading for name, column in self.columns.items()}
+        return {f"states/{name}": torch.tensor(found.as_states) for name, found in readings.items() if found.settles}
+
+    def _on(self, device: torch.device, name: str, value: Tensor) -> Tensor:
+        if (name, device) not in self._moved:
+            self._moved[name, device] = value.to(device)
+        return self._moved[name, device]
+
+    def weights_at(self, positions: Tensor) -> Tensor:
+        """On the positions' device, so that no update waits for a copy."""
+        assert self.weights is not None
+        return self._on(positions.device, "weights", self.weights)[positions]
 
     def resident(self, like: Tensor) -> "Dataset":
         """With its arrays on that device, if they take little of it, so that no update waits for a copy."""
@@ -67,8 +78,26 @@ class Dataset:
         return replace(self, columns=self.columns | moved)
 
     def digest(self) -> int:
-        """Of some rows, to tell one data set from another of the same size."""
-        rows = self.index[:: max(1, len(self) // _DIGESTED_ROWS)]
+        """Of every cell and weight, whatever dtype they came in, and of how they are read."""
+        found = 0
+        for part in self._contents():
+            found = zlib.crc32(np.ascontiguousarray(part, np.float64).data, found)
+        return found
+
+    def _contents(self) -> Iterator[Any]:
+        yield self.index.numpy()
+        yield [] if self.weights is None else self.weights.numpy()
+        for _, column in sorted(self.columns.items()):
+            yield [column.scale, column.shift]
+            if isinstance(column.cells, Streamed) and (matrix := column.cells.matrix) is not None:
+                yield from (matrix.indptr, matrix.indices, matrix.data)
+            elif not column.marks:
+                # NaN has many bit patterns, and no cell is infinite.
+                yield from (x.cpu().double().nan_to_num(math.inf).numpy() for x in chunks(column.cells, _CHUNK_CELLS))
+
+    def sampled_digest(self) -> int:
+        """Of a few rows. It is all that a checkpoint of format version 1 has to know its data by."""
+        rows = self.index[:: max(1, len(self) // _SAMPLED_ROWS)]
         parts = (
             take(self.columns[name].cells, rows).detach().cpu().float().nan_to_num() for name in sorted(self.columns)
         )
@@ -82,8 +111,14 @@ class Dataset:
         return replace(self, columns={name: column for name, column in self.columns.items() if name not in names})
 
     def weighted(self, weights: Any) -> "Dataset":
+        """Whole numbers count rows. Other weights are probabilities, or say how much a row matters beside the rest."""
         try:
-            given = torch.as_tensor(np.array(weights, dtype=np.float64))
+            weights = unmasked(weights)
+            given = (
+                weights.detach().cpu().double()
+                if isinstance(weights, Tensor)
+                else torch.tensor(np.array(weights, float))
+            )
         except (TypeError, ValueError):
             raise DataError("weights must be numbers, one for each row") from None
         if given.shape != (len(self),):
@@ -94,13 +129,20 @@ class Dataset:
             )
         if not given.any():
             raise DataError("all weights are zero")
-        return replace(self, weights=given / given.max()).subset(given.nonzero()[:, 0])
+        if given.frac().any():
+            used = replace(self, weights=given / given.max()).subset(given.nonzero()[:, 0])
+            return replace(used, is_distribution=_are_probabilities(given[given > 0]))
+        # Copies, and not weights, so that rows held out of a common pattern leave others of it to train on.
+        copies = (given / max(1.0, float((given / _MOST_COPIES).sum()))).ceil()
+        positions = torch.repeat_interleave(copies.long())
+        shares = None if torch.equal(copies, given) else given / copies.clamp(min=1) / given.max()
+        return replace(self, weights=shares).subset(positions)
 
     def batch(
         self, base: State, positions: Tensor | None = None, generator: torch.Generator | None = None
     ) -> tuple[State, Masks]:
         """Those rows as a state, and where their cells are missing. With a generator, probabilities are drawn."""
-        rows = self.index if positions is None else self._index_on(positions.device)[positions]
+        rows = self.index if positions is None else self._on(positions.device, "index", self.index)[positions]
         values, masks = {}, {}
         for name, column in self.columns.items():
             layer = column.layer
@@ -110,13 +152,21 @@ class Dataset:
             values[name] = unit_values(value, column, generator)
         return base.with_rows(values, len(rows)), masks
 
-    def spans(self, spec: Spec) -> tuple[Tensor, ...]:
-        """Runs of rows that are small enough to hold at once."""
-        features = sum(layer.feature.size for layer in spec.layers.values())
+    def spans(self, spec: Spec, copies: int = 1) -> tuple[Tensor, ...]:
+        """Runs of rows that are small enough to hold at once, in that many copies."""
+        features = copies * sum(layer.feature.size for layer in spec.layers.values())
         return torch.split(torch.arange(len(self)), max(1, _CHUNK_CELLS // features))
 
-    def batches(self, base: State, generator: torch.Generator | None = None) -> Iterator[tuple[State, Masks]]:
-        return (self.batch(base, positions, generator) for positions in self.spans(base.energy.spec))
+    def batches(self, base: State) -> Iterator[tuple[State, Masks]]:
+        return (self.batch(base, positions) for positions in self.spans(base.energy.spec))
+
+
+def _are_probabilities(weights: Tensor) -> bool:
+    """They sum to one; but so do equal weights and sequence weights, one over a count each, if someone scaled them."""
+    counts = weights.max() / weights
+    one_over_counts = torch.allclose(counts, counts.round(), rtol=0, atol=1e-3)
+    scaled = one_over_counts and (len(weights) >= _FEWEST_SEQUENCES or bool(counts.max() < 1.5))
+    return abs(float(weights.sum()) - 1) < 1e-4 and not scaled
 
 
 def unit_values(cells: Tensor, column: Column, generator: torch.Generator | None = None) -> Tensor:
@@ -125,190 +175,3 @@ def unit_values(cells: Tensor, column: Column, generator: torch.Generator | None
     if column.fractional and generator:
         value = (ops.uniform(value, generator) < value).to(value.dtype)
     return value.long() if column.layer.categorical else 2 * value - 1 if column.layer.unit == "spin" else value
-
-
-def _as_array(value: Any, layer: Layer) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "USO" and layer.labels and any(isinstance(cell, str | bytes) for cell in array.flat):
-            return _from_labels(array, layer)
-        if array.dtype.kind in "cmM":
-            raise TypeError
-        return array if array.dtype.kind in "biuf" else array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        if isinstance(error, DataError):
-            raise
-        raise DataError(
-            f"the data for layer '{layer.name}' is not an array of numbers with rows of one length"
-        ) from None
-
-
-def _from_labels(array: np.ndarray, layer: Layer) -> np.ndarray:
-    text = np.where(np.equal(array, None), "", array) if array.dtype == object else array  # type: ignore[call-overload]
-    words, index = np.unique(text.astype(str), return_inverse=True)
-
-    def where(number: int) -> str:
-        return f"layer '{layer.name}', row {np.argwhere(np.atleast_1d(index.reshape(array.shape)) == number)[0, 0]}"
-
-    return coded(words.tolist(), layer.labels, where)[index].reshape(array.shape)
-
-
-def _as_cells(value: Any, layer: Layer, single: bool) -> Cells:
-    """[rows, units], in the user's own memory wherever torch can view it."""
-    if isinstance(value, Tensor) and value.layout != torch.strided and value.dim() == 2:
-        from scipy.sparse import coo_array
-
-        stored = value.detach().cpu().to_sparse_coo().coalesce()
-        value = coo_array((stored.values().numpy(), stored.indices().numpy()), value.shape)
-    # Nothing can be a SciPy matrix unless that is already imported.
-    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
-        _count_rows(value.shape, layer, False)
-        return streams.sparse(value, math.nan if layer.presence else 0.0)
-    if isinstance(value, Tensor):
-        dense = value.to_dense().to(torch.uint8 if value.dtype == torch.bool else value.dtype)
-        return dense.reshape(_count_rows(value.shape, layer, single), layer.size)
-    array = _as_array(value, layer)
-    rows = _count_rows(array.shape, layer, single)
-    if (array.dtype.kind == "u" and array.itemsize > 1) or not array.dtype.isnative or array.itemsize > 8:
-        return streams.converted(array if rows > 1 else array.reshape(1, -1))
-    if isinstance(value, np.memmap) and not array.flags.c_contiguous and rows > 1:
-        return streams.converted(array)
-    with warnings.catch_warnings():
-        # Memory-mapped files are read-only, and nothing here writes to data.
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        viewed = np.asarray(array.view(np.uint8) if array.dtype == bool else array, order="C")
-        return torch.from_numpy(viewed).reshape(rows, layer.size)
-
-
-def _fits(shape: tuple[int, ...], layer: Layer) -> bool:
-    """Whether one row of that shape is the layer's: flat, or in its shape but for axes of size 1."""
-    own, given = ([n for n in axes if n != 1] for axes in (layer.shape, shape))
-    return math.prod(shape) == layer.size and (len(given) <= 1 or len(own) <= 1 or given == own)
-
-
-def _count_rows(shape: tuple[int, ...], layer: Layer, single: bool) -> int:
-    if shape and not shape[0]:
-        raise DataError(f"the data for layer '{layer.name}' has no rows")
-    if shape and _fits(shape[1:], layer):
-        return shape[0]
-    if single and _fits(shape, layer):
-        return 1
-    if layer.categorical and len(shape) > 1 and shape[-1] == layer.width and _fits(shape[1:-1], layer):
-        fix = "pass the categories as integers, not one-hot"
-    elif _fits(shape, layer):
-        fix = "for one example, add an axis of rows: data[None]"
-    elif len(shape) == 2 and shape[0] == layer.size:
-        fix = "if the examples are its columns, transpose it"
-    else:
-        fix = "change the data or the layer's shape"
-    needs = f"[rows, {', '.join(map(str, layer.shape))}]" + (
-        f" or [rows, {layer.size}]" if len(layer.shape) > 1 else ""
-    )
-    raise DataError(f"layer '{layer.name}' needs data of shape {needs}, not {show(shape)}; {fix}")
-
-
-def _only_layer(data: Any, spec: Spec) -> str:
-    """The layer that a bare array is for."""
-    observed = spec.observed
-    if len(observed) > 1:
-        shape = tuple(getattr(data, "shape", None) or np.shape(data))
-        fitting = [name for name in observed if _fits(shape[1:], spec.layers[name])]
-        observed = tuple(fitting) if len(fitting) == 1 else observed
-    if len(observed) != 1:
-        example = ", ".join(f'"{name}": ...' for name in observed or spec.modelled)
-        raise DataError(f"say which layer the data is for, with a dict such as {{{example}}}")
-    return observed[0]
-
-
-def by_layer(data: Any, spec: Spec, complete: bool = False) -> dict[str, Any]:
-    """With `complete`, a table must have every column that the model names."""
-    data = read_data(data, spec)
-    if isinstance(data, Table):
-        return from_table(data, spec, complete)
-    if not isinstance(data, Mapping):
-        return {} if data is None else {_only_layer(data, spec): data}
-    # A key may also be one of a layer's columns.
-    found = dict(data)
-    for layer in spec.layers.values():
-        if layer.name not in data and (
-            own := [name for name in layer.columns if name in data and name not in spec.layers]
-        ):
-            one = replace(layer, shape=(1,))
-            parts = [_as_array(found.pop(name) if name in own else math.nan, one).reshape(-1) for name in layer.columns]
-            found[layer.name] = np.stack(np.broadcast_arrays(*parts), 1)
-    return found
-
-
-def _presence(layer: Layer, own: Column | None, spec: Spec) -> Column:
-    """1 at the cells that each row has. A layer that is left out altogether has them all."""
-    gate = spec.layers[layer.presence or ""]
-    if own is None or not own.has_missing:
-        return Column(gate, torch.ones(1, layer.size))
-    shape = len(own.cells), layer.size
-    cells = Streamed(shape, lambda rows: ~own.missing(take(own.cells, torch.from_numpy(rows))))
-    return Column(gate, cells, marks=own)
-
-
-def bind(
-    data: Any, base: State, *, single: bool = False, optional: Collection[str] = (), complete: bool = False
-) -> Dataset:
-    """Check data against the model. With `single`, a layer may be one example, which then goes with every row."""
-    spec = base.energy.spec
-    data = by_layer(data, spec, complete)
-    if not data and not single:
-        raise DataError("no data was given")
-    columns = {}
-    for name, value in data.items():
-        if name not in spec.layers:
-            raise DataError(f"the model has no layer '{name}'{suggest(name, spec.layers)}")
-        layer = spec.layers[name]
-        columns[name] = checked(_as_cells(value, layer, single), layer, base.like.dtype)
-    counts = {name: len(column.cells) for name, column in columns.items()}
-    rows = max(counts.values(), default=1)
-    if any(count != rows and not (single and count == 1) for count in counts.values()):
-        raise DataError(
-            f"the layers have different numbers of rows: {', '.join(f'{n} has {c}' for n, c in counts.items())}"
-        )
-    for layer in spec.layers.values():
-        if layer.total is not None:
-            _check_total(layer, columns, spec, rows)
-        if layer.presence and layer.presence not in columns:
-            columns[layer.presence] = _presence(layer, columns.get(layer.name), spec)
-    for name in spec.named("input"):
-        if name not in columns and (levels := base.energy.hints.get(f"levels/{name}")) is not None:
-            # The data themselves are what the least noise leaves.
-            columns[name] = Column(spec.layers[name], levels.min().reshape(1, 1))
-        if name not in columns and name not in optional:
-            raise DataError(f"the model is conditional on the input layer '{name}'; give its values too")
-    return Dataset(columns, torch.arange(rows))
-
-
-def _row_sums(cells: Cells) -> Tensor:
-    if isinstance(cells, Streamed) and cells.matrix is not None and not np.isnan(cells.matrix.data).any():
-        return torch.from_numpy(np.asarray(cells.matrix.sum(1, dtype=np.float64)).reshape(-1))
-    parts = chunks(cells, _CHUNK_CELLS)
-    return torch.cat([(part.double() if part.is_floating_point() else part).nansum(1).double() for part in parts])
-
-
-def _check_total(layer: Layer, columns: dict[str, Column], spec: Spec, rows: int) -> None:
-    """A multinomial's counts must sum to its total. A total that is an input and is left out becomes that sum."""
-    own = columns.get(layer.name)
-    sums = _row_sums(own.cells) if own else None
-    if isinstance(layer.total, str) and layer.total not in columns and own and sums is not None:
-        if own.has_missing:
-            raise DataError(f"layer '{layer.name}' has missing cells, so its total '{layer.total}' must be given")
-        columns[layer.total] = checked(sums[:, None], spec.layers[layer.total], torch.float64)
-    if isinstance(layer.total, str) and layer.total not in columns:
-        return
-    total = _row_sums(columns[layer.total].cells) if isinstance(layer.total, str) else torch.tensor([layer.total])
-    for row in ((total < 0) | (total % 1 != 0)).nonzero()[:1, 0].tolist():
-        raise DataError(f"layer '{layer.total}', row {row}: a total must be a whole number and not negative")
-    if own and sums is not None:
-        total, sums = (x if len(x) == rows else repeat_rows(x, rows) for x in (total.to(sums), sums))
-        gaps = own.has_missing and torch.cat([chunk.isnan().any(1) for chunk in chunks(own.cells, _CHUNK_CELLS)])
-        wrong = (sums > total) | ((sums < total) & ~torch.as_tensor(gaps))
-        for row in wrong.nonzero()[:1, 0].tolist():
-            fix = "for rows of any length, declare input n: real and write multinomial(n)"
-            raise DataError(
-                f"layer '{layer.name}', row {row}: the counts sum to {sums[row]:g}, not {total[row]:g}; {fix}"
-            )

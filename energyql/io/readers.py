@@ -1,5 +1,7 @@
 """From whatever the user calls data to one array, or to one for each layer."""
 
+import json
+import lzma
 import os
 import zipfile
 import zlib
@@ -14,24 +16,31 @@ from torch.utils.data import DataLoader, Dataset
 
 from energyql.errors import DataError, suggest
 from energyql.extras import require
-from energyql.io import alignments
+from energyql.io import alignments, folders, scales, sheets
 from energyql.io.delimited import read_delimited
-from energyql.io.pictures import Folder, pictured
+from energyql.io.files import format_suffix, read_text
+from energyql.io.folders import Folder
+from energyql.io.pictures import pictured
 from energyql.io.table import Table, is_frame
 from energyql.language.spec import Spec
 
 _BUNDLED = ("digits", "iris", "wine", "breast_cancer", "diabetes")
-_DELIMITED = (".csv", ".tsv", ".txt", ".tab")
+_FORMATS = "data files are tables of text, .xlsx, .parquet, .npy or .npz, alignments and pictures"
+# Files that could be taken for a table of text, or for text in another encoding.
+_NO_DATA = (".eqm", ".safetensors", ".json", ".jsonl", ".xls", ".ods", ".pkl", ".pt", ".h5", ".mat", ".zip")
 
 
 @contextmanager
 def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Puts the file's name to whatever goes wrong."""
     try:
         yield
     except OSError as error:
         raise DataError(f"cannot read '{path}': {error.strerror or error}") from None
     except UnicodeDecodeError:
         raise DataError(f"cannot read '{path}': it is not UTF-8 text; save it as UTF-8") from None
+    except (DataError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise DataError(f"cannot read '{path}': {error}") from None
 
 
 def _from_sklearn(source: str, spec: Spec | None) -> Any:
@@ -56,49 +65,74 @@ def _from_sklearn(source: str, spec: Spec | None) -> Any:
     return _in_order([np.asarray(found.data), target], spec) if spec and labelled else np.asarray(found.data)
 
 
+def _member(archive: Any, name: str) -> Any:
+    """An array of a .npz. One that we wrote says which of its arrays are states."""
+    comment = archive.zip.comment
+    states = (
+        json.loads(comment.removeprefix(scales.STATES_COMMENT)) if comment.startswith(scales.STATES_COMMENT) else []
+    )
+    return scales.as_states(archive[name]) if name in states else archive[name]
+
+
 def _from_numpy(path: Path, key: str, spec: Spec | None) -> Any:
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
-            named = {} if key or not spec else {name: loaded[name] for name in loaded.files if name in spec.layers}
-            key = key or (loaded.files[0] if len(loaded.files) == 1 else "")
-            if named or key in loaded.files:
-                return named or loaded[key]
             keys = list(loaded.files)
+            named = {} if key or not spec else {name: _member(loaded, name) for name in keys if name in spec.layers}
+            key = key or (keys[0] if len(keys) == 1 else "")
+            if named or key in keys:
+                return named or _member(loaded, key)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise DataError(f"cannot read '{path}': it is damaged, or is not a NumPy file of plain numbers") from None
+        raise DataError("it is damaged, or is not a NumPy file of plain numbers") from None
     if not key and {"format", "data", "shape"} <= {*keys}:
         return require("scipy.sparse", "a sparse matrix").load_npz(path)
     if key:
-        raise DataError(f"'{path}' has no array '{key}'{suggest(key, keys)}")
-    raise DataError(f"'{path}' holds {', '.join(keys) or 'no arrays'}; pick one, as in {path}:{min(keys, default='x')}")
+        raise DataError(f"it has no array '{key}'{suggest(key, keys)}")
+    raise DataError(f"it holds {', '.join(keys) or 'no arrays'}; pick one, as in {path}:{min(keys, default='x')}")
+
+
+def _from_parquet(path: Path) -> Table:
+    try:
+        return Table(require("pyarrow.parquet", "reading Parquet").read_table(path))
+    except require("pyarrow", "reading Parquet").ArrowException as error:
+        raise DataError(str(error)) from None
+
+
+def _from_text(text: str, suffix: str, spec: Spec | None) -> Any:
+    if suffix in alignments.SUFFIXES or alignments.is_alignment(text):
+        alignment = alignments.read_alignment(text, suffix)
+        return alignments.Encoded(pictured(spec), alignment) if spec else alignment.sequences
+    if "\0" in text:
+        raise DataError(f"it holds a null byte, so is no UTF-8 text; {_FORMATS}")
+    return read_delimited(text)
 
 
 def _from_file(path: Path, key: str, spec: Spec | None) -> Any:
-    suffix = path.suffix.lower()
-    if path.is_dir() and suffix != ".parquet":
-        return Folder(path).by_layer(spec) if spec else Folder(path)
+    suffix = format_suffix(path)
     path.stat()
+    if suffix in (".parquet", ".pq"):
+        return _from_parquet(path)
+    if path.is_dir() or suffix in folders.SUFFIXES:
+        return Folder(path).by_layer(spec) if spec else Folder(path)
     if suffix in (".npy", ".npz"):
         return _from_numpy(path, key, spec)
-    if suffix in _DELIMITED:
-        return Table(*read_delimited(path))
-    if suffix in (".parquet", ".pq"):
-        try:
-            return Table(require("pyarrow.parquet", "reading Parquet").read_table(path))
-        except require("pyarrow", "reading Parquet").ArrowException as error:
-            raise DataError(f"cannot read '{path}': {error}") from None
-    if suffix in alignments.SUFFIXES:
-        sequences, layer = alignments.read_sequences(path), spec and pictured(spec)
-        return {layer.name: alignments.encode(sequences, alignments.alphabet_of(layer))} if layer else sequences
-    raise DataError(f"cannot read '{path}': data files are .npy or .npz, .csv, .tsv, .parquet or .fasta")
+    if suffix in sheets.SUFFIXES:
+        return sheets.read_sheet(path, key)
+    if suffix in _NO_DATA:
+        raise DataError(_FORMATS)
+    return _from_text(read_text(path), suffix, spec)
 
 
 def _in_order(parts: Any, spec: Spec) -> dict[str, Any]:
     """The items of a tuple go to the observed layers in turn. Those left over, such as labels, are not used."""
     return dict(zip(spec.observed, parts, strict=False))
+
+
+def _on_host(part: Any) -> np.ndarray:
+    return np.asarray(part.detach().cpu() if isinstance(part, torch.Tensor) else part)
 
 
 def _from_loader(loader: Any, spec: Spec) -> dict[str, Any]:
@@ -116,7 +150,7 @@ def _from_loader(loader: Any, spec: Spec) -> dict[str, Any]:
     if not batches or not batches[0]:
         raise DataError(f"the data set has no rows, or none of the keys {', '.join(spec.observed)}")
     try:
-        return {name: np.concatenate([np.asarray(batch[name]) for batch in batches]) for name in batches[0]}
+        return {name: np.concatenate([_on_host(batch[name]) for batch in batches]) for name in batches[0]}
     except ValueError as error:
         raise DataError(f"the rows of the data set differ in shape: {error}") from None
 
@@ -133,6 +167,6 @@ def read_data(source: Any, spec: Spec | None = None) -> Any:
     if text.startswith(("sklearn:", "openml:")):
         return _from_sklearn(text, spec)
     name, _, key = text.rpartition(":")
-    path, key = (Path(name), key) if name.lower().endswith(".npz") else (Path(text), "")
+    path, key = (Path(name), key) if name.lower().endswith((".npz", *sheets.SUFFIXES)) else (Path(text), "")
     with reading(path):
         return _from_file(path, key, spec)

@@ -8,31 +8,11 @@ from torch import Tensor
 
 from energyql.errors import EnergyQLError
 from energyql.extras import require
-from energyql.io import columns
+from energyql.io import columns, scales
+from energyql.io.alignments import Alignment
+from energyql.io.filling import Gaps, in_data_scale, typed_labels
 from energyql.io.table import Table
-from energyql.language.spec import Layer, Spec
-
-
-def _typed(labels: tuple[str, ...]) -> np.ndarray:
-    """Labels that only spell whole numbers or truth values, as those."""
-    if set(labels) == {"False", "True"}:
-        return np.array([label == "True" for label in labels])
-    whole = all(
-        label.removeprefix("-").isdecimal() and str(int(label)) == label and len(label) < 18 for label in labels
-    )
-    return np.array([int(label) for label in labels]) if whole else np.array(labels, object)
-
-
-def _in_data_units(values: np.ndarray, layer: Layer, decided: bool) -> np.ndarray:
-    """With `decided`, a two-state unit gets its likelier state."""
-    low, high = layer.bounds or {"binary": (0, 1), "spin": (-1, 1)}.get(layer.unit, (0, 0))
-    if layer.labels:
-        return _typed(layer.labels)[values]  # type: ignore[no-any-return]
-    if layer.range and high > low:
-        return np.asarray(np.interp(values, (low, high), layer.range), np.result_type(values, np.float32))
-    if layer.unit in ("binary", "spin") and decided:
-        return np.where(values > (low + high) / 2, 1, int(low))
-    return values.astype(np.int64) if layer.kind.discrete and not (values % 1).any() else values
+from energyql.language.spec import Spec
 
 
 class Layers(dict[str, Tensor]):
@@ -45,54 +25,87 @@ class Layers(dict[str, Tensor]):
         data: Any = None,
         asked: Collection[str] | None = (),
         order: Sequence[str] = (),
+        source: object = None,
     ) -> None:
         """`data` is what was inferred from: a table, or a function that gives its whole layers.
 
         `asked` has the layers that were named, and is None if only some cells were. `order` has the columns as the
-        training data had them.
+        training data had them. `source` is the file that the data came from, which must not be written over.
         """
         super().__init__(values)
-        self._spec, self._data, self._asked, self._order = spec, data, asked, order
+        self._spec = spec
+        self._data = data
+        self._asked = asked
+        self._order = order
+        self.source = source
+        # The sequences that were filled in, if the data were an alignment's file.
+        self.alignment: Alignment | None = None
 
     def __reduce__(self) -> Any:
         # A saved copy holds the tensors, and neither the model nor the data.
         return dict, (dict(self),)
 
+    @property
+    def table(self) -> Table | None:
+        """The table that was filled in, if it was one."""
+        return self._data if isinstance(self._data, Table) else None
+
     def states(self, name: str) -> np.ndarray:
         """[rows, units]. Probabilities of categories become the likeliest category."""
-        value, layer = self[name].detach().cpu(), self._spec.layers.get(name)
+        layer = self._spec.layers.get(name)
+        value = (scales.drawn_as_states(self[name], layer) if layer else self[name]).detach().cpu()
         value = value.argmax(-1) if layer and layer.categorical and value.is_floating_point() else value
         return value.reshape(len(value), -1).numpy()
 
-    def _columns(self, name: str) -> dict[str, np.ndarray]:
-        values, layer = self.states(name), self._spec.layers.get(name)
-        if layer is None or (layer.role == "hidden" and self[name].is_floating_point()):
-            values = self[name].detach().cpu().reshape(len(values), -1).numpy()
-            return {f"{name}_{unit}" if values.shape[1] > 1 else name: cells for unit, cells in enumerate(values.T)}
-        return dict(zip(columns.column_names(layer), _in_data_units(values, layer, True).T, strict=True))
+    def _shown(self) -> list[str]:
+        """In the model's order, with lets last."""
+        if self._asked is None:
+            raise EnergyQLError("chosen cells make no table; call infer without cells=")
+        shown = [name for name in self if name in self._spec.observed or name in self._asked]
+        shown = shown or ([] if self.table else list(self))
+        return sorted(shown, key=[*self._spec.layers, *shown].index)
 
-    def _filled(self, table: Table, place: int, layer: Layer, guess: np.ndarray | None) -> Any:
-        """A column with its observed cells as they were, and the guess in the others."""
-        original, cells = table.frame.iloc[:, place], columns.cells_of(table, place, layer)
-        missing = np.isnan(cells) | (cells == -1) & layer.categorical
-        if table.lines is None and (guess is None or not missing.any()):
-            return original.array
-        known = _in_data_units(np.nan_to_num(cells).astype(int), layer, False) if layer.labels else cells
-        if guess is not None and guess.dtype == np.float32:
-            # Widening float32 would add digits that mean nothing.
-            guess, short = guess.astype(np.float64), guess[missing].astype(str)
-            guess[missing] = short
-        if layer.unit == "binary" and not layer.range and not table.is_numeric(place) and guess is not None:
-            # Yes and no go back as they were spelled.
-            spelled = dict(zip(cells[~missing], original[~missing], strict=True))
-            known, guess = original.to_numpy(object), np.array([spelled.get(cell, cell) for cell in guess], object)
-        filled = table.pandas.Series(
-            np.where(missing, np.nan if guess is None else guess, known) if missing.any() else known
-        )
-        filled = filled.infer_objects()
-        if filled.dtype.kind == "f" and not (filled.isna() | (filled % 1 != 0) | (filled.abs() > 2**53)).any():
-            filled = filled if original.dtype.kind == "f" and not layer.labels else filled.astype(np.int64)
-        return filled.astype("category").array if original.dtype.name == "category" else filled.array
+    def gaps(self) -> list[Gaps]:
+        """One for each modelled column of the table."""
+        assert self.table
+        found = []
+        for name, places in columns.places(self.table, self._spec, False).items():
+            layer = self._spec.layers[name]
+            guesses = in_data_scale(self.states(name), layer).T if name in self else [None] * layer.size
+            pairs = zip(places, guesses, strict=True)
+            found += [Gaps(self.table, place, layer, guess) for place, guess in pairs if place is not None]
+        return found
+
+    def _columns(self, name: str) -> dict[str, np.ndarray]:
+        layer = self._spec.layers.get(name)
+        if layer is None or (layer.role == "hidden" and self[name].is_floating_point()):
+            values = self[name].detach().cpu().reshape(len(self[name]), -1).numpy()
+            return {f"{name}_{unit}" if values.shape[1] > 1 else name: cells for unit, cells in enumerate(values.T)}
+        values = in_data_scale(self.states(name), layer)
+        values = typed_labels(layer.labels)[values] if layer.labels else values
+        return dict(zip(columns.column_names(layer), values.T, strict=True))
+
+    def _probabilities(self, name: str) -> dict[str, np.ndarray]:
+        layer = self._spec.layers.get(name)
+        if not (layer and layer.categorical and name in self._spec.observed and self[name].is_floating_point()):
+            return {}
+        labels = layer.labels or range(layer.width)
+        titles = [f"P({column}={label})" for column in columns.column_names(layer) for label in labels]
+        return dict(zip(titles, self[name].detach().cpu().flatten(1).numpy().T, strict=True))
+
+    def added_columns(self, probabilities: bool = False) -> dict[str, Any]:
+        """Those that the table, if there is one, does not have."""
+        places = columns.places(self.table, self._spec, False) if self.table else {}
+        added: dict[str, Any] = {}
+        for name in self._shown():
+            own = self._columns(name)
+            pairs = zip(own.items(), places.get(name, [None] * len(own)), strict=True)
+            added |= {column: cells for (column, cells), place in pairs if place is None}
+            added |= self._probabilities(name) if probabilities else {}
+        if callable(self._data):
+            observed = Layers(self._data(), self._spec).added_columns()
+            added = {name: cells for name, cells in observed.items() if name not in added} | added
+        return {name: added[name] for name in self._order if name in added} | added
 
     def to_frame(self, probabilities: bool = False) -> Any:
         """A pandas frame with the table's columns, labels and observed cells, and the likeliest label where one was
@@ -100,33 +113,11 @@ class Layers(dict[str, Tensor]):
 
         With `probabilities`, each inferred categorical column is followed by one for each of its labels.
         """
-        pandas, spec, table = require("pandas", "to_frame"), self._spec, self._data
-        if self._asked is None:
-            raise EnergyQLError("chosen cells make no table; call infer without cells=")
-        shown = [name for name in self if name in spec.observed or name in self._asked]
-        if isinstance(table, Table):
-            places, found = (
-                columns.places(table, spec, False),
-                [table.frame.iloc[:, p].array for p in range(len(table.names))],
-            )
-            names, index = list(table.frame.columns), table.frame.index
-        else:
-            places, found, names, index = {}, [], [], None
-            shown = shown or list(self)
-        more: dict[str, Any] = {}
-        for name in dict.fromkeys([*(n for n in spec.layers if n in places or n in shown), *shown]):
-            guesses = self._columns(name) if name in self else dict.fromkeys(columns.column_names(spec.layers[name]))
-            for (column, guess), place in zip(guesses.items(), places.get(name, [None] * len(guesses)), strict=True):
-                if place is not None:
-                    found[place] = self._filled(table, place, spec.layers[name], guess)
-                elif guess is not None:
-                    more[column] = guess
-            if probabilities and name in self and name in spec.observed and spec.layers[name].categorical:
-                labels = spec.layers[name].labels or range(spec.layers[name].width)
-                titles = [f"P({column}={label})" for column in guesses for label in labels]
-                more |= dict(zip(titles, self[name].detach().cpu().flatten(1).numpy().T, strict=False))
-        if callable(table):
-            more = {name: cells for name, cells in Layers(table(), spec).to_frame().items() if name not in more} | more
-        more = {name: more[name] for name in self._order if name in more} | more
-        frame = pandas.DataFrame(dict(enumerate([*found, *more.values()])), index=index)
-        return frame.set_axis([*names, *more], axis=1)
+        pandas = require("pandas", "to_frame")
+        added = pandas.DataFrame(self.added_columns(probabilities))
+        if self.table is None:
+            return added
+        frame = self.table.frame.copy()
+        for gaps in self.gaps():
+            frame.isetitem(gaps.place, gaps.as_values().array)
+        return pandas.concat([frame, added.set_axis(frame.index)], axis=1) if added.shape[1] else frame

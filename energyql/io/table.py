@@ -2,30 +2,33 @@
 
 import functools
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from energyql.errors import DataError, suggest
+from energyql.errors import DataError
 from energyql.extras import require
+from energyql.io import spelling
+from energyql.io.spelling import Amount, key
 
-_MISSING = ("", "na", "n/a", "n.a.", "nan", "null", "?", "#n/a", "<na>")
-# Among numbers these are missing too; among labels they may mean something.
-_NO_NUMBER = (*_MISSING, "none", "-", "--", ".", "missing")
-_TRUTH = {"true": 1, "false": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0}
-# Numbers that show which mark is the decimal one, and those that could be read either way.
-_SHOWS = r"[-+]?(\d*{0}(\d{{1,2}}|\d{{4,}})|(0|\d{{4,}})?{0}\d+|[\d{1}]+{1}\d{{3}}({0}\d+|{1}\d{{3}}))(e[-+]?\d+)?"
-_DECIMAL = {",": re.compile(_SHOWS.format(",", r"\.")), ".": re.compile(_SHOWS.format(r"\.", ","))}
-_SURVEYED_ROWS = 500
+# The cells of each column that are searched for its decimal mark, on behalf of another column.
+_SURVEYED_CELLS = 500
 
 
-def key(text: Any) -> str:
-    """What two spellings of one name or label share. The quote that keeps a cell from being a formula is dropped."""
-    word = " ".join(unicodedata.normalize("NFKC", str(text)).casefold().replace("_", " ").split())
-    word = word[1:] if re.match(r"'[-=+@]", word) else word
-    return re.sub(r"^([-+]?\d+)[.,]0*$", r"\1", word)
+@dataclass(frozen=True)
+class Text:
+    """How a table of text lay in its file, which is what it takes to write it back unchanged."""
+
+    # An Arrow table with every cell as it was written, and the header, if there was one.
+    cells: Any
+    header: list[str] | None
+    # Each row's line in the file.
+    lines: np.ndarray
+    separator: str = ","
+    # The columns in which NA was in quotes, while a bare NA marked the missing cells of the file.
+    literal_na: Collection[int] = ()
 
 
 def is_frame(data: Any) -> bool:
@@ -33,14 +36,31 @@ def is_frame(data: Any) -> bool:
     return hasattr(data, "columns") and (library in ("pandas", "polars", "pyarrow") or hasattr(data, "iloc"))
 
 
+def _from_arrow(table: Any) -> Any:
+    """pandas would turn integers with nulls into floats, which lose the last digits of long ones."""
+    arrow = require("pyarrow", "a table")
+    frame = table.to_pandas(integer_object_nulls=True)
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if arrow.types.is_integer(field.type) and column.null_count and list(frame).count(field.name) == 1:
+            frame[field.name] = frame[field.name].astype(str(field.type).title().replace("Uint", "UInt"))
+    return frame
+
+
 class Table:
-    def __init__(self, frame: Any, lines: np.ndarray | None = None) -> None:
-        """`lines` has each row's place in its file."""
+    def __init__(self, frame: Any, text: Text | None = None) -> None:
+        """From a pandas or polars frame, or an Arrow table."""
         self.pandas = require("pandas", "a table")
+        self.text = text
+        # Kept so that the columns which pandas has no exact type for can be written back as they were.
+        self.arrow = None
         if not hasattr(frame, "iloc"):
             require("pyarrow", "a polars frame")
-            frame = (frame.collect() if hasattr(frame, "collect") else frame).to_pandas()
-        self.frame, self.lines, self.names = frame, lines, [str(name) for name in frame.columns]
+            frame = frame.collect() if hasattr(frame, "collect") else frame
+            self.arrow = frame.to_arrow() if hasattr(frame, "to_arrow") else frame
+            frame = _from_arrow(self.arrow)
+        self.frame = frame
+        # pandas calls a column with no name `Unnamed: 0` when it reads its own index back.
+        self.names = [re.sub(r"^Unnamed: \d+$", "", str(name)) for name in frame.columns]
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -48,7 +68,7 @@ class Table:
     @functools.cached_property
     def _places(self) -> dict[str, list[int]]:
         places: dict[str, list[int]] = {}
-        for place, name in enumerate(self.names):
+        for place, name in enumerate(map(str, self.frame.columns)):
             places.setdefault(f"={name}", []).append(place)
             places.setdefault(f"~{key(name)}", []).append(place)
         return places
@@ -60,83 +80,117 @@ class Table:
         return places[0] if places else None
 
     def where(self, place: int, row: int) -> str:
-        return f"column '{self.names[place]}', row {row}" + ("" if self.lines is None else f" (line {self.lines[row]})")
+        return f"column '{self.names[place]}', row {row}" + (f" (line {self.text.lines[row]})" if self.text else "")
+
+    def kind(self, place: int) -> str:
+        """Of the column's dtype, in NumPy's letters."""
+        return str(self.frame.iloc[:, place].dtype.kind)
 
     def is_numeric(self, place: int) -> bool:
-        return bool(self.frame.dtypes.iloc[place].kind in "biuf")
+        return self.kind(place) in "biuf"
 
     def distinct(self, place: int) -> tuple[np.ndarray, list[str]]:
         """Each row's index into the column's different cells, which is -1 where it is null; and those cells."""
-        index, cells = self.pandas.factorize(self.frame.iloc[:, place])
+        column = self.frame.iloc[:, place]
+        try:
+            index, cells = self.pandas.factorize(column)
+        except TypeError:
+            # Lists and dicts cannot be hashed.
+            index, cells = self.pandas.factorize(column.map(str, na_action="ignore"))
         return index, [str(cell) for cell in cells]
 
     @functools.cached_property
-    def _marks(self) -> set[str]:
-        """The decimal marks that the table's first rows are seen to use."""
-        texts = [place for place in range(len(self.names)) if not self.is_numeric(place)]
-        cells = {cell for cell in self.frame.iloc[:_SURVEYED_ROWS, texts].to_numpy().flat if isinstance(cell, str)}
-        return {mark for mark, shows in _DECIMAL.items() if any(map(shows.fullmatch, cells))}
+    def decimal_marks(self) -> set[str]:
+        """Those that the table's columns of numbers show."""
+        marks: set[str] = set()
+        for place in range(len(self.names)):
+            cells = [] if self.is_numeric(place) else self.distinct(place)[1]
+            marked = [cell for cell in cells if "." in cell or "," in cell][:_SURVEYED_CELLS]
+            amounts = [spelling.amount(cell) for cell in marked]
+            marks |= spelling.decimal_marks(amounts) if all(amounts) else set()
+        return marks
 
-    def numbers(self, place: int, truths: bool = False) -> np.ndarray:
-        """In float64, with NaN where a cell is missing. With `truths`, yes and no are 1 and 0."""
-        column = self.frame.iloc[:, place]
+    def _marks_for(self, amounts: list[Amount]) -> set[str]:
+        """What decides a number such as 1.200: its column, else the table, else the look of the file."""
+        doubtful = [found for found in amounts if re.fullmatch(spelling.EITHER_WAY, found.digits)]
+        if marks := spelling.decimal_marks(amounts) or (self.decimal_marks if doubtful else {"."}):
+            return marks
+        # No program writes both 980 and 1.200 with a decimal point, and semicolons go with decimal commas.
+        padded = len(doubtful) < len(amounts) and any(found.digits.endswith("0") for found in doubtful)
+        foreign = any("," in found.digits or found.unit not in ("", "%") for found in doubtful)
+        return set() if padded or foreign or (self.text and self.text.separator == ";") else {"."}
+
+    def _plain_numbers(self, place: int) -> np.ndarray | None:
+        """The quick way, for a file's column that needs no thought."""
+        arrow, compute = require("pyarrow", "a table"), require("pyarrow.compute", "a table")
+        cells = arrow.array(self.frame.iloc[:, place])
+        usual_gaps = compute.is_in(cells, arrow.array(["", "NA", "?"], cells.type))
+        try:
+            values = compute.if_else(usual_gaps, arrow.scalar(None, cells.type), cells).cast(arrow.float64())
+        except arrow.ArrowInvalid:
+            return None
+        dotted = cells.filter(compute.match_substring(cells, "."))
+        # A few cells nearly always show that the dot is a decimal point.
+        for some in (dotted[:_SURVEYED_CELLS], dotted):
+            if not compute.all(compute.match_substring_regex(some, f"^[-+]?{spelling.EITHER_WAY}$")).as_py():
+                return np.asarray(values.to_numpy(zero_copy_only=False))
+        return None
+
+    def numbers(self, place: int, truths: tuple[float, float] | None = None) -> np.ndarray:
+        """In float64, with NaN where a cell is missing. `truths` are the numbers for no and yes, if they may occur."""
         if self.is_numeric(place):
-            return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
-        if self.lines is not None and "," not in self._marks:
-            try:
-                plain = column.mask(column.isin(["", "NA", "?"])).astype("float64[pyarrow]")
-                return np.asarray(plain.to_numpy(np.float64, na_value=np.nan))
-            except ValueError:
-                pass
+            values = np.asarray(self.frame.iloc[:, place].to_numpy(np.float64, na_value=np.nan))
+            return np.interp(values, (0, 1), truths) if truths and self.kind(place) == "b" else values
+        if self.text and (plain := self._plain_numbers(place)) is not None:
+            return plain
         index, cells = self.distinct(place)
-        words = [
-            re.sub(r"(?<=\d)[ '’](?=\d{3})", "", " ".join(cell.lower().split())).replace("−", "-") for cell in cells
-        ]
-        marks = {mark for mark, shows in _DECIMAL.items() if any(map(shows.fullmatch, words))} or self._marks
-        values = np.full(len(words) + 1, np.nan)
-        for number, word in enumerate(words):
+        amounts = [spelling.amount(cell) for cell in cells]
+        present = [found for found in amounts if found]
+        marks = self._marks_for(present)
+        unit = next((found.unit for found in present if found.unit), "")
+        values = np.full(len(cells) + 1, np.nan)
+        for number, (cell, found) in enumerate(zip(cells, amounts, strict=True)):
             try:
-                values[number] = _TRUTH[word] if truths and word in _TRUTH else _number(word, marks)
+                values[number] = _amount_in(found, unit, marks) if found else _word_as_number(cell, truths)
             except ValueError as error:
-                raise DataError(
-                    f"{self.where(place, int((index == number).argmax()))}: '{cells[number]}' {error}"
-                ) from None
+                raise DataError(f"{self.where(place, int((index == number).argmax()))}: '{cell}' {error}") from None
         return values[index]  # type: ignore[no-any-return]
 
     def codes(self, place: int, labels: Sequence[str]) -> np.ndarray:
         """Each cell's position among the labels, with NaN where it is missing."""
         index, cells = self.distinct(place)
-        return coded(cells, labels, lambda number: self.where(place, int((index == number).argmax())))[index]  # type: ignore[no-any-return]
+        try:
+            codes = spelling.coded(cells, labels, lambda number: self.where(place, int((index == number).argmax())))
+        except DataError:
+            if (by_value := self._codes_by_value(place, labels)) is None:
+                raise
+            return by_value
+        return codes[index]  # type: ignore[no-any-return]
+
+    def _codes_by_value(self, place: int, labels: Sequence[str]) -> np.ndarray | None:
+        """Labels that are numbers match however those are written: 01, 1.0e+00 or $1."""
+        known = spelling.numbered_labels(labels)
+        try:
+            values = self.pandas.Series(self.numbers(place))
+        except DataError:
+            return None
+        codes = values.map(known)
+        return np.asarray(codes, float) if known and codes.isna().equals(values.isna()) else None
 
 
-def is_missing(cell: str) -> bool:
-    return key(cell) in _MISSING
+def _amount_in(found: Amount, unit: str, marks: set[str]) -> float:
+    """The number before the column's sign, so 12% is 12."""
+    value = found.value(marks)
+    if found.unit not in ("", unit):
+        raise ValueError(f"is not in {unit}, as other cells of the column are")
+    if unit == "%" and not found.unit and 0 < abs(value) < 1:
+        raise ValueError("could be a share or a percentage, as other cells of the column have a % sign")
+    return value
 
 
-def coded(cells: Sequence[str], labels: Sequence[str], where: Any) -> np.ndarray:
-    """The position of each among the labels, and then a NaN for the index -1. `where` names a cell from its number."""
-    loose = [key(label) for label in labels]
-    known = {word: code for code, word in enumerate(loose) if loose.count(word) == 1}
-    codes = np.full(len(cells) + 1, np.nan)
-    for number, cell in enumerate(cells):
-        if cell in labels or key(cell) in known:
-            codes[number] = labels.index(cell) if cell in labels else known[key(cell)]
-        elif not is_missing(cell):
-            raise DataError(f"{where(number)}: unknown label '{cell}'{suggest(cell, labels)}")
-    return codes
-
-
-def _number(word: str, marks: set[str]) -> float:
-    if word in _NO_NUMBER:
-        return np.nan
-    own = [mark for mark, shows in _DECIMAL.items() if shows.fullmatch(word)] or list(marks)
-    if len(own) != 1 and re.fullmatch(r"[-+]?\d{1,3},\d{3}" if not own else r"[-+]?\d{1,3}[.,]\d{3}", word):
-        raise ValueError("could have a decimal mark or a thousands separator; save the file without separators")
-    mark, group = (",", ".") if own == [","] else (".", ",")
-    whole, _, rest = word.partition(mark)
-    try:
-        if "_" in word or (group in whole and not re.fullmatch(rf"[-+]?\d{{1,3}}(\{group}\d{{3}})+", whole)):
-            raise ValueError
-        return float(whole.replace(group, "") + "." * (mark in word) + rest)
-    except ValueError:
-        raise ValueError("is not a number") from None
+def _word_as_number(cell: str, truths: tuple[float, float] | None) -> float:
+    if truths and key(cell) in spelling.TRUTHS:
+        return truths[spelling.TRUTHS[key(cell)]]
+    if not spelling.is_no_number(cell):
+        raise ValueError("is not a number")
+    return np.nan

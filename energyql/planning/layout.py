@@ -52,6 +52,10 @@ class Structure:
         self._layouts: dict[tuple[frozenset[str], tuple[str, ...]], Layout] = {}
         self._schemes: dict[tuple[str, tuple[Term, ...]], Scheme] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Layouts hold compiled programs, which a copy derives again.
+        return vars(self) | {"_layouts": {}, "_schemes": {}}
+
     @functools.cached_property
     def partial(self) -> list[Term]:
         """The terms that may be undefined somewhere."""

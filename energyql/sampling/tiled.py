@@ -130,7 +130,7 @@ class TiledGibbs(TunedGibbs):
         from energyql.ops import rounds
 
         annealed = bool(len(falls)) or target.reference is not None or betas.numel() > 1 or float(betas) != 1
-        found, values = self.sweeps(target.masks, annealed), {"coldness": torch.tensor([target.coldness])}
+        found, values = self.sweeps(target.masks, annealed), {"coldness": state.like.new_tensor([target.coldness])}
         assert found
         for name in self.layers:
             natural = [scaled(eta, target.coldness) for eta in target.natural(state, name, skip=self.inner)]

@@ -76,7 +76,7 @@ class DenseGibbs(TunedGibbs):
             if term.pairs is not None:
                 pairs = state.energy.constant(state.energy.terms[term], term.pairs, state.like)
                 matrix = matrix.new_zeros(layers[a].size, layers[b].size).index_put_(tuple(pairs.T), matrix, True)
-                matrix = torch.kron(matrix + matrix.T if a == b else matrix, torch.eye(term.width))
+                matrix = torch.kron(matrix + matrix.T if a == b else matrix, torch.eye(term.width, dtype=matrix.dtype))
             matrices[a, b] = matrices[a, b] + matrix if (a, b) in matrices else matrix
         shapes = [Shape(layer.size, layer.width, low_value(layer)) for layer in layers]
         network = Network(shapes, [Edge(*ends, number) for number, ends in enumerate(matrices)])

@@ -8,6 +8,7 @@ from torch import Tensor
 from energyql.energy.expressions import evaluate
 from energyql.energy.state import State
 from energyql.energy.target import conditioned
+from energyql.energy.units.continuous import finest_share
 from energyql.io.data import Dataset
 from energyql.sampling.modes import imputed
 from energyql.sampling.sweep import draw_factorised
@@ -30,10 +31,11 @@ def some_rows(base: State, data: Dataset) -> tuple[State, dict[str, Tensor]]:
 
 def _moments(value: Tensor, missing: Tensor | None) -> tuple[Tensor, Tensor]:
     """The mean and deviation of each unit. A constant gets a small share of its size."""
+    finest = finest_share(value.dtype) / 10
     value = value.double() if missing is None else value.double().masked_fill(missing, torch.nan)
     mean = value.nanmean(0).nan_to_num()
     deviation = (value - mean).square().nanmean(0).sqrt()
-    return mean, torch.where(deviation > 1e-6 * mean.abs(), deviation, 1e-2 * mean.abs().clamp(min=1))
+    return mean, torch.where(deviation > finest * mean.abs(), deviation, 1e-2 * mean.abs().clamp(min=1))
 
 
 def spreads(rows: State, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -17,8 +17,8 @@ _TAPE_SHARE, _OVERHEAD_CELLS = 0.025, 3500
 
 
 def cells_a_row(task: Task, parts: Bipartite) -> float:
-    some = torch.linspace(0, len(task.data) - 1, min(len(task.data), _SURVEYED_ROWS)).long()
-    return max(1.0, len(stored(task.data, parts.visible.name, some, task.like).rows) / len(some))
+    some = torch.linspace(0, len(task.whole) - 1, min(len(task.whole), _SURVEYED_ROWS)).long()
+    return max(1.0, len(stored(task.whole, parts.visible.name, some, task.like).rows) / len(some))
 
 
 class SparseObjective(Objective):

@@ -1,5 +1,8 @@
 """Updates by expectation-maximisation: a model's weights to a mixture's probabilities, and back."""
 
+import functools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,10 +17,17 @@ from energyql.training.task import Knobs, Task
 
 # Cross-validation reads that many rows at least and at most, and between them about that many cells.
 _FEWEST_ROWS, _MOST_ROWS, _SELECTION_CELLS = 1000, 6000, 60_000
+# EM has converged when an update changes the log-likelihood by less than this for each cell of the emptiest column.
+_LEAST_GAIN = 1e-4
+# Numbers in the arrays of one step on one run of rows, and in the rows that are kept ready from step to step.
+_CHUNK_NUMBERS = 2**20
+_KEPT_NUMBERS = 2**25
+# In the store, once it has.
+CONVERGED = "converged"
 
 
 class Em:
-    """Batches smaller than the data are blended into running sums at the learning rate."""
+    """An update is one accelerated step on all the rows."""
 
     def __init__(self, task: Task, parts: Mixture) -> None:
         self.task, self.parts, spec = task, parts, task.energy.spec
@@ -31,23 +41,27 @@ class Em:
                 fitted = (
                     task.base()
                     .unit(parts.gaussian.name)
-                    .fitted(moments_of(task.base(), task.data, parts.gaussian.name))
+                    .fitted(moments_of(task.base(), task.whole, parts.gaussian.name))
                 )
             self.centre, self.scale = fitted["mean"].flatten(), fitted["log_scale"].exp().flatten()
+        self._kept: list[Rows] = []
 
     def cost(self, knobs: Knobs) -> float:
         return 1000 + self.task.batch_size * self.parts.hidden.width * (len(self.centre) + len(self.owners) / 20) / 50
 
-    def _rows(self, positions: Tensor, weights: Tensor) -> Rows:
+    def _rows(self, positions: Tensor) -> Rows:
         task, nothing = self.task, self.none.view(len(positions), 0)
-        state, masks = task.data.batch(task.base().with_rows({}, 1), positions, task.generator)
+        # Probabilities stay as they are, which is what the average over their draws would come to.
+        state, masks = task.data.batch(task.base().with_rows({}, 1), positions)
+        weights = torch.ones(len(positions)) if task.data.weights is None else task.data.weights[positions]
         gaps = {name: masks.get(name, torch.zeros_like(state[name], dtype=torch.bool)) for name in state}
         numbers, missing, marks = nothing, nothing.bool(), [nothing]
         if layer := self.parts.gaussian:
             missing = gaps[layer.name].flatten(1)
             numbers = (state[layer.name].flatten(1) - self.centre) / self.scale * ~missing
         for layer in self.discrete:
-            hot = functional.one_hot(state[layer.name].long(), layer.states or 0)
+            value = state[layer.name]
+            hot = functional.one_hot(value, layer.width) if layer.categorical else torch.stack([1 - value, value], -1)
             marks.append((hot * ~align(gaps[layer.name], hot)).flatten(1).double())
         return Rows(numbers, missing, torch.cat(marks, 1), weights.to(numbers), self.owners)
 
@@ -99,11 +113,42 @@ class Em:
         task, data = self.task, self.task.data
         count = max(_FEWEST_ROWS, min(_MOST_ROWS, _SELECTION_CELLS // (len(self.centre) + 1)))
         some = torch.randperm(len(data), generator=task.generator, device=task.like.device)[:count].cpu()
-        rows = self._rows(some, torch.ones(len(some)) if data.weights is None else data.weights[some])
-        fit, ridge = mixtures.select(rows, self.parts.hidden.width, task.generator)
+        fit, ridge = mixtures.select(self._rows(some), self.parts.hidden.width, task.generator)
         task.store["mixture/ridge"] = torch.tensor(ridge * len(some) / len(data), dtype=torch.float64)
         self._write(fit)
         task.group.follow([*task.params.values(), task.store["mixture/ridge"]])
+
+    def _chunks(self) -> Iterator[Rows]:
+        """This process's share of the rows, a run at a time."""
+        if self._kept:
+            yield from self._kept
+            return
+        positions = self.task.group.share(torch.arange(len(self.task.data)))
+        numbers, marks = len(self.centre), len(self.owners)
+        size = max(64, _CHUNK_NUMBERS // ((numbers + 1) * self.parts.hidden.width + marks))
+        chunks = map(self._rows, positions.split(size))
+        if len(positions) * (numbers + marks) < _KEPT_NUMBERS:
+            self._kept = list(chunks)
+        yield from self._kept or chunks
+
+    def _step(self, fit: Fit, ridge: float) -> tuple[float, Fit]:
+        totals: dict[str, Tensor] = {}
+        for rows in self._chunks():
+            scores, sums = mixtures.expect(fit, rows)
+            weight = rows.weights.sum()
+            parts = {name: weight * value for name, value in sums._asdict().items()}
+            parts |= {"score": scores @ rows.weights, "weight": weight}
+            totals = {name: value + totals.get(name, 0) for name, value in parts.items()}
+        weight = totals.pop("weight")
+        means = self.task.group.average({name: value / weight for name, value in totals.items()}, weight)
+        score = float(means.pop("score"))
+        return score, mixtures.maximise(Sums(**means), self.owners, len(self.task.data), ridge)
+
+    @functools.cached_property
+    def _least_gain(self) -> float:
+        present = torch.cat([mixtures.cells_present(rows)[None] for rows in self._chunks()]).sum(0)
+        present = self.task.group.average({"cells": present}, present.new_ones(()))["cells"] * self.task.group.size
+        return _LEAST_GAIN * mixtures.fewest(present) / len(self.task.data)
 
     @torch.no_grad()
     def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
@@ -111,16 +156,10 @@ class Em:
         if task.untrained and not first:
             self._select()
         ridge = float(task.store.get("mixture/ridge", 1 / len(task.data)))
-        for positions, rate in zip(batches, rates, strict=True):
-            rows = self._rows(task.group.share(positions), task.group.share(task.batch_weights(positions)))
-            sums = Sums(**task.group.average(mixtures.expect(self._read(), rows)[1]._asdict(), rows.weights.sum()))
-            if not task.weighs_batches:
-                running = (task.store.get(f"sums/{key}") for key in Sums._fields)
-                sums = Sums(
-                    *(
-                        new if old is None else old.lerp(new, min(1, rate))
-                        for old, new in zip(running, sums, strict=True)
-                    )
-                )
-                task.store |= {f"sums/{key}": value for key, value in sums._asdict().items()}
-            self._write(mixtures.maximise(sums, self.owners, len(task.data), ridge))
+        fit = self._read()
+        # Categories that are not in use stay out of the sums, which would cost as much for them as for the rest.
+        used = fit.log_prior > mixtures.UNUSED / 2
+        fit, gain = mixtures.accelerated(fit.of(used), functools.partial(self._step, ridge=ridge), self.owners)
+        self._write(fit.padded(len(used)))
+        if gain < self._least_gain:
+            task.store[CONVERGED] = torch.tensor(True)

@@ -1,5 +1,6 @@
 """A whole run of `fit`: its stages in turn, and what is needed to resume it."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -25,22 +26,25 @@ from energyql.training import continuous, pretrain, processes
 from energyql.training.defaults import default_knobs
 from energyql.training.history import History
 from energyql.training.initial import starting_values
-from energyql.training.loop import Loop, Watch
+from energyql.training.judge import Watch
+from energyql.training.loop import Loop
 from energyql.training.phases import EXACT_WORK
 from energyql.training.schedule import Budget, Position
 from energyql.training.spectral import factored_start
 from energyql.training.task import Task
 
 _BATCH = 100
-# Expectation-maximisation takes few updates, each on many rows.
-_EM_BATCH, _EM_UPDATES = 4096, 40
+# Expectation-maximisation runs until it converges, but for no more updates than this. Each reads every row.
+_MOST_EM_UPDATES = 300
 # Nets run sixteen chains at a time. A replay buffer's size, and the share of its chains that restart.
 _NEURAL_BATCH, _WIDE_BATCH, _BUFFER, _RESTART = 128, 64, 1000, 0.03
 _GENERATIVE = 0.01
 # Of the parameters, at least: their gradient, the optimiser's moments, and the states to go back to.
 _COPIES = 6
-# Rows are set aside only where a tenth of them is at least the first number, and never more than the second.
-_FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 2000
+# A tenth of the rows is held out, up to the first number. Small data give a quarter, up to the second, as a verdict
+# from a handful of rows is mostly chance.
+_MOST_HELD_OUT = 2000
+_ENOUGH_HELD_OUT = 50
 # What outlives a finished run: states to start sampling from, and the upward pass.
 _LASTING = ("chains/", "replay/", "recognition/", "frozen/", "mixture/")
 
@@ -51,15 +55,20 @@ Saved = tuple[dict[str, Any], dict[str, Tensor]]
 class Progress:
     """The part of a run that is not tensors."""
 
-    # The settings, and the size and a digest of the data. A later call resumes the run only if it asks for the same.
-    request: dict[str, Any]
     pretrain: bool
+    # How many rows are set aside, if the run is scored and was given no others.
+    held_out: int
     seed: int | None = None
     stage: int = 0
     seconds: float = 0.0
     # Within the present stage, as `Position` has it.
     position: dict[str, Any] | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
+
+
+def _held_out_count(data: Dataset) -> int:
+    rows = 0 if data.is_distribution else len(data)
+    return min(_MOST_HELD_OUT, max(rows // 10, min(_ENOUGH_HELD_OUT, (rows + 2) // 4)))
 
 
 def _check(base: State, data: Dataset, valid: Dataset | None, settings: Mapping[str, Any]) -> None:
@@ -111,8 +120,8 @@ class Run:
             "training", numbers + settings.get("buffer", 0) * self.layout.size[0], base.like, "use smaller sizes"
         )
         self.data, self.valid = data.resident(base.like), valid and valid.resident(base.like)
-        request = {"settings": self.settings, "rows": len(data), "valid": valid and len(valid), "data": data.digest()}
-        self.progress = Progress(request, untrained or "pretrain" in settings)
+        self.progress = Progress(untrained or "pretrain" in settings, _held_out_count(data))
+        self.from_data: list[str] = []
         # `stage/N/` has a shallow stage's parameters; `store/`, `best/` and `good/` belong to the present stage.
         self.tensors: dict[str, Tensor] = {}
         self.loop: Loop | None = None
@@ -132,18 +141,27 @@ class Run:
         present = self.loop.at.records if self.loop else []
         return History(self.progress.history + [{"stage": self.progress.stage + 1, **record} for record in present])
 
+    @functools.cached_property
+    def request(self) -> dict[str, Any]:
+        """What was asked. A later call resumes the run only if it asks for the same."""
+        digests = [part.digest() for part in (self.data, self.valid) if part]
+        sizes = {"rows": len(self.data), "valid": self.valid and len(self.valid)}
+        return {"settings": self.settings, "dtype": str(self.base.like.dtype), "digests": digests, **sizes}
+
     def is_same(self, request: Mapping[str, Any]) -> bool:
-        return all(self.progress.request[key] == value for key, value in request.items())
+        own = self.request | {"sampled_digest": self.data.sampled_digest()}
+        return all(own[key] == value for key, value in request.items())
 
     def resume_if_same(self, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         if self.is_same(progress["request"]):
-            self.progress, self.tensors = Progress(**progress), tensors
+            self.progress = Progress(**{key: value for key, value in progress.items() if key != "request"})
+            self.tensors = {key: value.to(self.base.like.device, copy=True) for key, value in tensors.items()}
 
     def saved(self) -> Saved:
         if not self.loop:
-            return asdict(self.progress), self.tensors
-        tensors = self._stage_params() | self.loop.kept()
-        return asdict(replace(self.progress, position=asdict(self.loop.at))), tensors
+            return asdict(self.progress) | {"request": self.request}, self.tensors
+        progress = replace(self.progress, position=asdict(self.loop.at))
+        return asdict(progress) | {"request": self.request}, self._stage_params() | self.loop.kept()
 
     def _stage_params(self) -> dict[str, Tensor]:
         return prefixed("stage", under("stage", self.tensors))
@@ -160,14 +178,15 @@ class Run:
         # A stage with replicas models no real data, so its likelihood says little.
         if (spelled_out and valid is None) or (stage.shallow and stage.method == "cd"):
             return None
-        count, part = min(len(whole) // 10, _MOST_HELD_OUT), whole
-        if valid is None and count >= _FEWEST_HELD_OUT:
+        count, part = self.progress.held_out, whole
+        if valid is None and count:
             order = torch.randperm(len(whole), generator=torch.Generator().manual_seed(self.progress.seed or 0))
             part, valid = whole.subset(order[count:].sort()[0]), whole.subset(order[:count])
         spec = self.base.energy.spec
         if valid is None or spec.penalties or any(param.l1 or param.l2 for param in spec.params.values()):
             fixed = fixed | {"decay"}
-        return Watch(part, valid, fixed | {"method"} if stage.shallow else fixed, self._pretrained(stage))
+        fixed = fixed | {"method"} if stage.shallow else fixed
+        return Watch(part, valid, fixed, self._pretrained(stage), final=not stage.shallow)
 
     def _budget(self, stage: Stage, rows: int, batch: int) -> Budget:
         settings, seconds = self.settings, None
@@ -176,13 +195,11 @@ class Run:
             seconds = max(1e-3, (settings["seconds"] - self.progress.seconds) * share)
         updates = math.ceil(settings["epochs"] * rows / batch) if "epochs" in settings else None
         if stage.method == "em" and updates is None:
-            updates = max(_EM_UPDATES, 3 * rows // batch)
+            updates = _MOST_EM_UPDATES
         return Budget(updates, seconds, stage.share, self.layout.neural)
 
     @property
     def _batch_size(self) -> int:
-        if self.stages[-1].method == "em":
-            return _EM_BATCH
         return _BATCH if not self.layout.neural else _NEURAL_BATCH if self.layout.narrow else _WIDE_BATCH
 
     @torch.no_grad()
@@ -214,14 +231,16 @@ class Run:
 
     def _loop(self, stage: Stage, base: State, data: Dataset, valid: Dataset | None) -> Loop:
         settings, batch = self.settings, self.settings.get("batch_size", self._batch_size)
+        batch = len(data) if stage.method == "em" else batch
         predict = [] if stage.shallow else settings.get("predict", [])
         task = Task(
             energy=base.energy,
             params=dict(base.params),
             like=base.like,
             data=data,
+            whole=data,
             generator=self.generator,
-            learning=[name for name in base.params if name.replace("'", "") not in self.frozen],
+            learning=[name for name in base.params if pretrain.original(name) not in self.frozen],
             positive=stage.positive,
             optimizer=settings.get("optimizer") or plan.default_optimizer(base.energy.structure, bool(predict)),
             batch_size=min(batch, len(data)),
@@ -229,6 +248,7 @@ class Run:
             group=self.group,
             predict=predict,
             untrained=self.progress.pretrain,
+            from_data=[] if stage.shallow else self.from_data,
             generative=settings.get("generative", _GENERATIVE),
             store=under("store", self.tensors),
             **({} if stage.shallow else self.extras),
@@ -250,7 +270,9 @@ class Run:
             unset = [name for name, param in shallow.spec.params.items() if param.init is None]
             for name, value in starting_values(energy.state(params, like), data, unset).items():
                 params[name].copy_(value)
-            params |= {name: self.base.params[name].detach().clone() for name in params if name in self.frozen}
+            for name in params:
+                if pretrain.original(name) in self.frozen:
+                    params[name] = self.base.params[pretrain.original(name)].detach().clone()
             self.tensors = self._stage_params() | prefixed(f"stage/{number}", params)
         return energy.state({name: value.requires_grad_() for name, value in params.items()}, like)
 
@@ -284,6 +306,7 @@ class Run:
             self.progress.seed = int(key)
             self.tensors = {key: value.clone() for key, value in prefixed("store", learned).items()}
             self._set(self._starting_values(untouched))
+            self.from_data = untouched
         if self.group.size > 1:
             # One stream for each process, all from the first's, which is the one that checkpoints hold.
             self.group.follow([key := torch.tensor(ops.new_key(self.generator)), *self.base.params.values()])
@@ -291,6 +314,9 @@ class Run:
         self.extras = self._continuous(untouched)
         stages, data, valid = self.stages, self.data, self.valid
         shallows = [stage.shallow for stage in stages if stage.shallow]
+        if shallows and not stages[-1].shallow and (watch := self._watch(stages[-1], data, valid, set())):
+            # The rows that will judge the deep model must be as new to its parts.
+            data, valid = watch.train, watch.valid
         trained: list[tuple[Shallow, dict[str, Tensor]]] = []
         for number, shallow in enumerate(shallows):
             own, held_out = pretrain.stage_data(shallow, data), valid and pretrain.stage_data(shallow, valid)

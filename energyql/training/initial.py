@@ -20,17 +20,20 @@ STORED_ROWS, LEANING = 4096, 5
 def _stored_moments(base: State, data: Dataset, layer: Layer) -> Moments:
     """A unit that few rows have leans towards the average of all units."""
     sums = base.like.new_zeros(3, layer.size, layer.width, dtype=torch.float64)
+    origin = None
     for rows in torch.arange(len(data)).split(STORED_ROWS):
         cells = stored(data, layer.name, rows, base.like)
         value = (one_hot(cells.values[:, 0], layer.width) if layer.categorical else cells.values).double()
+        if origin is None and len(value) and not layer.kind.discrete:
+            # Sums about one of the cells keep the variance of cells that lie far from zero.
+            origin = value[0]
+        value = value if origin is None else value - origin
         sums.index_add_(1, cells.units, torch.stack([torch.ones_like(value), value, value * value]))
     totals = sums.sum(1, keepdim=True)
     count, first, second = (sums + LEANING * totals / totals[0].clamp(min=1)).view(3, 1, *layer.feature_shape)
-    mean, variance = (
-        first / count.clamp(min=1),
-        (second / count.clamp(min=1) - (first / count.clamp(min=1)) ** 2).clamp(min=0),
-    )
-    return _pooled(Moments(mean, variance, count), layer)
+    mean = first / count.clamp(min=1)
+    variance = (second / count.clamp(min=1) - mean**2).clamp(min=0)
+    return _pooled(Moments(mean if origin is None else mean + origin, variance, count), layer)
 
 
 def _pooled(moments: Moments, layer: Layer) -> Moments:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from energyql.errors import CheckpointError
@@ -20,8 +21,14 @@ from energyql.training.reporting import Reporter
 _COPIES = 6
 
 
-def _fingerprint(value: Tensor) -> tuple[float, float]:
-    return float(value.detach().sum()), float(value.detach().norm())
+def _fingerprint(value: Tensor) -> int:
+    """A sum of bit patterns, which is the same in float32 and float64, and on any device."""
+    return int(value.detach().float().view(torch.int32).sum())
+
+
+def _converted(tensors: Mapping[str, Tensor], like: Tensor) -> dict[str, Tensor]:
+    """The model may have moved to another device or dtype since they were kept."""
+    return {name: value.to(like if value.is_floating_point() else like.device) for name, value in tensors.items()}
 
 
 class Keeper:
@@ -38,9 +45,12 @@ class Keeper:
         self.finished: dict[str, Any] | None = None
         self.only_resume = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that a callback makes holds the run as a checkpoint would."""
+        return vars(self) | {"running": None, "unfinished": self.running.saved() if self.running else self.unfinished}
+
     def kept(self, prefix: str, like: Tensor) -> dict[str, Tensor]:
-        found = under(prefix, self.learned)
-        return {name: value.to(like if value.is_floating_point() else like.device) for name, value in found.items()}
+        return _converted(under(prefix, self.learned), like)
 
     def starts(self, like: Tensor) -> Starts:
         """Where training's chains were."""
@@ -79,6 +89,7 @@ class Keeper:
             remove_drafts(path)
         report = Reporter(run, None if path is None else lambda: write(path), callbacks, progress)
         self.running, self.unset, self.unfinished, self.finished = run, {}, None, None
+        self.learned = _converted(self.learned, run.base.like)
         # Any other error may leave an update half done, so the last checkpoint is then left as it is.
         try:
             with report.deferring_interrupts():
@@ -87,7 +98,7 @@ class Keeper:
             self.running, self.history = None, run.history
         interrupted = run.group.most(report.interrupted)
         self.unfinished = run.saved() if interrupted and not run.done else None
-        self.finished = run.progress.request if run.done else None
+        self.finished = run.request if run.done and checkpoint is not None else None
         if path is not None:
             write(path)
         # No process goes on before the checkpoint is there.

@@ -1,10 +1,10 @@
 """The one training loop: it takes updates, rolls back from divergence, scores each cycle and keeps the best."""
 
 import math
-import sys
-from collections.abc import Callable, Collection
-from dataclasses import asdict, astuple, replace
-from typing import Any, NamedTuple, Protocol
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor
 from energyql import ops
 from energyql.errors import InfinitePartitionError, TrainingError
 from energyql.io.checkpoint import prefixed, under
-from energyql.io.data import Dataset
 from energyql.planning import families
 from energyql.training import fused, monitor
 from energyql.training.chains import LostTheLadderError
 from energyql.training.dropped import SparseObjective
-from energyql.training.em import Em
+from energyql.training.em import CONVERGED, Em
+from energyql.training.initial import from_marginals
+from energyql.training.judge import Judge, Watch, independent_params
 from energyql.training.monitor import Score
 from energyql.training.objective import Objective
 from energyql.training.recorded import Recorded, recordable
@@ -32,9 +33,12 @@ _CHUNK_SECONDS = 0.2
 _MOST_RETREATS = 8
 # Products for each feature, above which the fused kernel's skipping of zeros beats the tape's dense products.
 _WORTH_SKIPPING = 40
-_MOST_SCORING = 1.5e7
 # A change in the score below that share of it is none; a new model gets that many updates to make one.
 _SLIGHT, _PATIENCE = 0.002, 3000
+_FELL_BACK = (
+    "held-out rows do not show the trained model to be better than independent marginals, so it was set to those. "
+    "To fit these rows regardless, give method, steps and epochs, and no valid"
+)
 
 
 class Stepper(Protocol):
@@ -45,30 +49,21 @@ class Stepper(Protocol):
         """Take updates number first, first + 1, ..., each on its rows and at its rate."""
 
 
-class Watch(NamedTuple):
-    """How a run is scored and adapted. The last cycle takes back any rows that were set aside."""
-
-    train: Dataset
-    valid: Dataset | None
-    # The knobs that must not change.
-    fixed: Collection[str]
-    # Whether the starting point came from pretraining, and is worth keeping if nothing better follows.
-    pretrained: bool
-
-
 class Loop:
     def __init__(
         self, task: Task, at: Position, budget: Budget, watch: Watch | None, fixed_rate: bool, kept: dict[str, Tensor]
     ) -> None:
         self.task, self.at, self.budget, self.watch, self.fixed_rate = task, at, budget, watch, fixed_rate
         task.group.follow(task.params.values())
-        self.whole, self.best = task.data, under("best", kept)
+        self.whole, self.best = task.whole, under("best", kept)
+        self.judge = watch and Judge(task, at, budget, watch, under("independent", kept))
         self._good = under("good", kept) or self._snapshot()
         self.layout, self._steppers = task.energy.structure.layout(task.energy.spec.modelled), dict[str, Stepper]()
         self._order = (-1, 0), torch.empty(0)
         self._per_update: float | None = None
+        self.epochs_before = int(self.epoch)
         if not at.length:
-            budget.begin(at, self._cost(), bool(watch))
+            budget.begin(at, self._cost(), bool(watch) and at.knobs.method != "em")
 
     @property
     def epoch(self) -> float:
@@ -96,21 +91,27 @@ class Loop:
         return self._steppers[method]
 
     def _cost(self) -> float:
-        return self.stepper.cost(self.at.knobs)
+        # Whole microseconds add up exactly, however the clock has cut the updates into chunks.
+        return math.ceil(self.stepper.cost(self.at.knobs))
 
     def kept(self) -> dict[str, Tensor]:
         """With the parameters, the position and the generator, all that resuming needs."""
-        return prefixed("store", self.task.store) | prefixed("best", self.best) | prefixed("good", self._good)
+        parts = {"store": self.task.store, "best": self.best, "good": self._good}
+        parts["independent"] = self.judge.kept if self.judge else {}
+        return {key: value for name, part in parts.items() for key, value in prefixed(name, part).items()}
 
     def _snapshot(self) -> dict[str, Tensor]:
         kept = {key: value for key, value in self.task.store.items() if not key.startswith("rows/")}
         both = prefixed("params", self.task.params) | prefixed("store", kept)
         return {key: value.detach().clone() for key, value in both.items()}
 
-    @torch.no_grad()
+    def _mark_good(self, snapshot: dict[str, Tensor]) -> None:
+        self._good = snapshot
+        self.at.good_update = self.at.update
+        self.at.good_work = self.at.work
+
     def _restore(self, snapshot: dict[str, Tensor], rows_too: bool) -> None:
-        for name, value in under("params", snapshot).items():
-            self.task.params[name].copy_(value)
+        self.task.set_params(under("params", snapshot))
         rows = {} if rows_too else prefixed("rows", under("rows", self.task.store))
         self.task.store = rows | {key: value.clone() for key, value in under("store", snapshot).items()}
 
@@ -161,7 +162,7 @@ class Loop:
         elif at.update % _SNAPSHOT_EVERY == 0:
             # With no scores there is no best state, so an older good one stands in: divergence can build up slowly.
             self.best = self._good if self.watch is None and at.update.bit_count() == 1 else self.best
-            self._good = self._snapshot()
+            self._mark_good(self._snapshot())
 
     def _retreat(self, trouble: str) -> None:
         at = self.at
@@ -174,6 +175,10 @@ class Loop:
             raise TrainingError(
                 f"training diverged by update {at.update}: {trouble}. The model is at its last good state; {advice}"
             )
+        # The trouble showed at the end of a chunk, whose size follows the clock. Nothing may remember how far it got.
+        at.update = at.good_update
+        at.work = at.good_work
+        self.task.generator.manual_seed((at.seed + at.retreats * self.task.group.size + self.task.group.rank) % 2**63)
         at.knobs = replace(at.knobs, lr=at.knobs.lr / 2)
         self._record(event=f"rolled back: {trouble}")
 
@@ -181,20 +186,38 @@ class Loop:
         at = self.at
         at.records.append({"update": at.update, "epoch": self.epoch, "seconds": at.seconds, **asdict(at.knobs), **more})
 
-    def _score(self, watch: Watch, updates: float) -> Score:
-        """Spends about a tenth of the work of that many updates."""
-        began, work = ops.clock(), min(_MOST_SCORING, max(5e4, 0.1 * updates * self._cost()))
-        rows = int(max(200, 80 * self.budget.seconds)) if self.budget.seconds else sys.maxsize
-        try:
-            found = monitor.score(self.task, watch.train, watch.valid, work, rows)
-        except InfinitePartitionError:
-            # An untrained net need not rise far from the data.
-            if not self.layout.neural:
-                raise
-            found = monitor.IMPROPER
-        found, spent = Score(*self.task.group.first(*astuple(found))), self.task.group.most(ops.clock() - began)
-        self.at.seconds += spent
-        return found
+    def _score_the_start(self, judge: Judge) -> None:
+        at = self.at
+        if not judge.watch.pretrained:
+            # Marginals that had seen the held-out rows would score them better than any honest model could.
+            self.task.set_params(from_marginals(self.task.base(), judge.watch.train, self.task.from_data))
+            self._good = self._snapshot()
+        judge.score_independent()
+        first = at.best = judge.score()
+        self.best = self._good
+        at.offset = max(-2 * first.chance, min(2 * first.chance, first.train - first.valid))
+        # If the only cycle starts from a model that is clearly worse, its end must be judged on held-out rows too.
+        at.takes_back = not judge.is_clearly_worse(first)
+        at.start = self.budget.progress(at.update, at.seconds)
+        at.length -= at.start * at.last
+
+    def _score_the_cycle(self, judge: Judge) -> Score:
+        at = self.at
+        work = self._cost() * (at.update - (at.records[-1]["update"] if at.records else 0))
+        if at.best is None:
+            judge.score_independent()
+        now = judge.score(work)
+        if (at.failures or at.tried_tempering) and monitor.is_better(now, at.best):
+            # Annealing that misses a mode flatters, and keeping the best would select just such scores.
+            again = [judge.score(work) for _ in range(2)]
+            now = min(now, *again, key=lambda score: score.valid - score.error)
+        return now
+
+    def _fall_back(self) -> None:
+        self.task.set_params(independent_params(self.task, self.whole))
+        self.task.store = {}
+        self._record(event="no better than independent marginals on held-out rows, so set to those")
+        warnings.warn(_FELL_BACK, stacklevel=2)
 
     def _adapted(self, watch: Watch, now: Score, kept: bool) -> Knobs:
         """The knobs for the next cycle, from this one's model."""
@@ -208,29 +231,28 @@ class Loop:
         if failed:
             at.failures, knobs = at.failures + 1, monitor.gentler(knobs, at.failures)
         if not failed or knobs.decay > at.best_knobs.decay:
-            decay = monitor.evidence_decay(self.task, now, at.offset)
+            # A step of a stronger penalty would take the weights past zero.
+            decay = min(monitor.evidence_decay(self.task, now, at.offset), 0.5 / (knobs.lr or 1))
             # The penalty may be what failed, and the weights that it crushed would then ask for more.
             knobs = replace(knobs, decay=min(decay, knobs.decay) if failed else decay)
         may_temper = "method" not in watch.fixed and knobs.method == "pcd" and (failed or not at.tried_tempering)
-        # Continuous chains jump between modes by themselves.
-        may_temper = may_temper and not self.layout.sliding
+        # Continuous chains jump between modes by themselves, and the modes of a model that overfits are its rows.
+        may_temper = may_temper and not self.layout.sliding and (kept or failed)
         if may_temper and self.task.group.most(monitor.has_separated_modes(self.task, failed)):
             at.tried_tempering, knobs = True, replace(knobs, method="pt", steps=2)
         return replace(knobs, **{key: getattr(at.knobs, key) for key in watch.fixed})
 
-    def _end_cycle(self, watch: Watch | None) -> None:
-        at, held_out = self.at, watch is not None and watch.valid is not None and self.task.data is watch.train
-        if watch is None or not (at.best or held_out):
+    def _end_cycle(self) -> None:
+        at, judge = self.at, self.judge
+        held_out = judge is not None and judge.watch.valid is not None and self.task.data is judge.watch.train
+        if judge is None or not (at.best or held_out):
             self._record()
             at.done = True
             return
-        updates = at.update - (at.records[-1]["update"] if at.records else 0)
-        now = self._score(watch, updates)
-        if (at.failures or at.tried_tempering) and monitor.is_better(now, at.best):
-            # Annealing that misses a mode flatters, and keeping the best would select just such scores.
-            again = [self._score(watch, updates) for _ in range(2)]
-            now = min(now, *again, key=lambda score: score.valid - score.error)
+        watch = judge.watch
+        now = self._score_the_cycle(judge)
         kept, gain = monitor.is_better(now, at.best), now.valid - at.best.valid if at.best else math.inf
+        previous = at.records[-1].get("valid") if at.records else None
         self._record(train=now.train, valid=now.valid if held_out else None, error=now.error, kept=kept)
         before, cost_before, slight = at.knobs, self._cost(), _SLIGHT * (1 + abs(now.valid))
         # Small random weights lie near a saddle, which the score leaves only after a flat stretch.
@@ -240,28 +262,36 @@ class Loop:
         at.knobs = before if at.last or at.waiting else self._adapted(watch, now, kept)
         if kept:
             at.best, at.best_knobs, self.best = now, before, self._snapshot()
-        stalled = gain < slight and at.knobs.method == before.method
+        # A penalty that is still winning back what overfitting lost may yet pass the best.
+        recovering = not kept and before.decay > 0 and previous is not None and now.valid > previous + slight
+        stalled = gain < slight and at.knobs.method == before.method and not recovering
         at.stalls = at.stalls + 1 if stalled and not at.waiting else 0
         self.budget.go_on(at, kept or at.waiting, self._cost(), cost_before)
+        if at.last and not at.done:
+            # Rows that it has trained on cannot show the last cycle overfitting, so the one before must have shown
+            # that training on does no harm.
+            at.takes_back = kept and judge.is_worth_keeping(now, final=False)
         # A model that only overfitted is the quicker start for the stronger penalty that comes next.
         onward = (at.waiting or at.knobs.decay > before.decay) and not at.done
-        self._good = self._snapshot() if onward else self.best
+        self._mark_good(self._snapshot() if onward else self.best)
         self._restore(self._good, rows_too=False)
         if not at.done and "steps" not in watch.fixed and at.knobs.method == before.method == "pcd":
             at.knobs = self.budget.with_more_sweeps(at)
+        if at.done and held_out and at.best and not judge.is_worth_keeping(at.best, final=True):
+            self._fall_back()
 
     def run(self, after_chunk: Callable[[], bool], per_epoch: bool) -> bool:
         """Whether `after_chunk` stopped the run, by returning True. With `per_epoch`, chunks end where epochs do."""
         at, watch, size, rows = self.at, self.watch, self.task.batch_size, len(self.whole)
-        if watch and at.best is None and (not at.last or watch.pretrained):
-            first = at.best = self._score(watch, 0)
-            self.best, at.offset = self._good, max(-2 * first.chance, min(2 * first.chance, first.train - first.valid))
-            at.start = self.budget.progress(at.update, at.seconds)
-            at.length -= at.start * at.last
+        if self.judge and at.best is None and (not at.last or self.judge.watch.pretrained):
+            self._score_the_start(self.judge)
         while not at.done:
-            self.task.data = watch.train if watch and not at.last else self.whole
-            if self.budget.progress(at.update, at.seconds) >= at.start + at.length * (1 - 1e-9):
-                self._end_cycle(watch)
+            self.task.data = self.whole if not watch or (at.last and at.takes_back) else watch.train
+            spent = self.budget.progress(at.update, at.seconds) >= at.start + at.length * (1 - 1e-9)
+            if spent or self.task.store.get(CONVERGED):
+                self._end_cycle()
+            elif at.knobs.method == "em":
+                self._advance(1)
             else:
                 self._advance(-(-(rows - at.update * size % rows) // size) if per_epoch else _SNAPSHOT_EVERY)
             if self.task.group.most(after_chunk()):

@@ -20,6 +20,11 @@ from energyql.training.task import Knobs, Task
 
 _FEWEST_ROWS, _MOST_ROWS, _COSTLY_WORK = 200, 2000, 2 * 10**9
 _MOST_STEPS = 24
+# For an error that has no bound. A checkpoint's JSON cannot hold infinity.
+_UNKNOWN = 1e30
+_CONFIDENCE = 0.95
+# In nats. Chance can make a gap between training and held-out rows negative, though more rows always help a little.
+_LEAST_GAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Score:
     error: float
     # The standard error of train - valid, from the rows that happened to fall in each.
     chance: float
+    # The gain over independent marginals that chance could explain, from comparing the held-out rows one by one.
+    margin: float = 0.0
 
 
 IMPROPER = Score(-1e30, -1e30, 0.0, 0.0)
@@ -38,6 +45,16 @@ IMPROPER = Score(-1e30, -1e30, 0.0, 0.0)
 
 def _some(data: Dataset, count: int) -> Dataset:
     return data if len(data) <= count else data.subset(torch.linspace(0, len(data) - 1, count).long())
+
+
+def _margin(differences: Tensor) -> float:
+    """What their mean must pass in a one-sided t-test. One or two rows can show anything."""
+    from scipy.special import stdtrit
+
+    count = len(differences)
+    if count <= 2:
+        return _UNKNOWN
+    return float(stdtrit(count - 1, _CONFIDENCE)) * float(differences.std()) / math.sqrt(count)
 
 
 def _likelihoods(task: Task, parts: list[Dataset], microseconds: float) -> Iterator[tuple[Tensor, float]]:
@@ -65,7 +82,10 @@ def _likelihoods(task: Task, parts: list[Dataset], microseconds: float) -> Itera
 
 
 @torch.no_grad()
-def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float, most_rows: int) -> Score:
+def score(
+    task: Task, train: Dataset, valid: Dataset | None, microseconds: float, most_rows: int, rival: Tensor | None
+) -> tuple[Score, Tensor]:
+    """The score, and each held-out row's. `rival` has those of independent marginals."""
     spec, sparse = task.energy.spec, families.bipartite(task.energy.spec)
     layout = task.energy.structure.layout(spec.modelled)
     costly = not sparse and (spec.named("input") or task.positive != "exact" or task.data.has_missing)
@@ -82,7 +102,9 @@ def score(task: Task, train: Dataset, valid: Dataset | None, microseconds: float
         for part, (values, _) in zip(parts, found, strict=True)
     ]
     chance = sum(float(values.var(correction=0)) / len(values) for values, _ in found) ** 0.5
-    return Score(means[0], means[-1], max(error for _, error in found), chance)
+    held_out = found[-1][0]
+    margin = 0.0 if rival is None or rival.shape != held_out.shape else _margin(held_out - rival)
+    return Score(means[0], means[-1], max(error for _, error in found), chance, margin), held_out
 
 
 @torch.no_grad()
@@ -103,6 +125,25 @@ def has_separated_modes(task: Task, in_trouble: bool) -> bool:
 def is_better(now: Score, best: Score | None) -> bool:
     """A tie goes to the later model, but one that is hard to score is not given the benefit of the doubt."""
     return best is None or now.valid - now.error > best.valid - 2 * best.error - 1e-4 * abs(best.valid)
+
+
+def beats(score: Score, independent: Score, on_trial: bool) -> bool:
+    """Whether a model is to be preferred to independent marginals.
+
+    One that is `on_trial` must gain more than chance could explain. Any other must only not lose that much. An
+    estimate's own error counts for the model, as it says nothing of what was learned.
+    """
+    gain = score.valid - independent.valid + 2 * (score.error + independent.error)
+    return gain > (score.margin if on_trial else -score.margin)
+
+
+def with_more_rows(score: Score, share: float) -> Score:
+    """What a small model would score if it were also given that share of all rows, which it has not seen.
+
+    Its held-out loss exceeds the least possible by half its gap to the training rows, and that falls as one over the
+    rows (Akaike).
+    """
+    return replace(score, valid=score.valid + share * max(_LEAST_GAP, score.train - score.valid) / 2)
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from energyql.language.settings import CHAINLESS
 from energyql.language.spec import Penalty
 from energyql.sampling.modes import imputed
 from energyql.training import continuous, guards
-from energyql.training.chains import LostTheLadderError
+from energyql.training.chains import TENDED_EVERY, LostTheLadderError
 from energyql.training.optimiser import Optimiser, Rate, effective_rates
 from energyql.training.phases import Phase, Phases, together, tracked
 from energyql.training.pseudolikelihood import log_pseudolikelihood
@@ -45,6 +45,8 @@ class Objective:
         self.phases = Phases(task, {*self.optimiser.centred_layers, *penalised})
         self.layout = task.energy.structure.layout(self.spec.modelled)
         self.unconfined, self.gap = guards.unconfined(self.layout), task.like.new_zeros(())
+        learning_nets = {self.spec.params[name].net for name in task.learning}
+        self.supplied_nets = [net for name, net in task.energy.plugins.items() if name in learning_nets]
 
     def _generative(
         self, joint: Phase, data: State, masks: Mapping[str, Tensor], knobs: Knobs, rows: Tensor, update: int
@@ -162,14 +164,18 @@ class Objective:
         self.optimiser.step(ascent, means, rate, centre_rate, knobs.decay)
         if before:
             self._keep_proper(before)
+        for net in self.supplied_nets:
+            net.after_update()
 
     def advance(self, knobs: Knobs, batches: Tensor, rates: list[float], first: int) -> None:
         task = self.task
         schedule = zip(batches.to(task.like.device), effective_rates(task, first, rates), strict=True)
         for task.update, (rows, (rate, centre_rate)) in enumerate(schedule, first):
             self.update(knobs, rows, rate, centre_rate)
-        if self.layout.neural and not self.gap.abs() < 1000 + _RUNAWAY * self.layout.size[0]:
-            raise InfinitePartitionError("the energy of the chains ran away from that of the data")
+            # At fixed updates, as where a call ends depends on the clock.
+            checked = self.layout.neural and task.update % TENDED_EVERY == 0
+            if checked and not self.gap.abs() < 1000 + _RUNAWAY * self.layout.size[0]:
+                raise InfinitePartitionError("the energy of the chains ran away from that of the data")
 
     @torch.no_grad()
     def _keep_proper(self, before: dict[str, Tensor]) -> None:

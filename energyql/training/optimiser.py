@@ -79,7 +79,7 @@ class Optimiser:
             name: ("min", (value - _LOG_NARROWEST).to(task.like))
             if name.endswith("scale")
             else ("max", (value + 2 * _LOG_NARROWEST).to(task.like))
-            for name, value in from_marginals(task.base(), task.data, scales).items()
+            for name, value in from_marginals(task.base(), task.whole, scales).items()
         }
 
     def _scales(self) -> dict[str, Tensor]:

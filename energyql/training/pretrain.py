@@ -16,6 +16,11 @@ from energyql.sampling.modes import initialised
 Params = dict[str, Tensor]
 
 
+def original(name: str) -> str:
+    """The deep model's name for a stage's parameter, which may belong to a replica of a layer."""
+    return name.replace("'", "")
+
+
 def stage_data(shallow: Shallow, data: Dataset) -> Dataset:
     """The stage's lower layers, each replica reading the same cells."""
     columns = {

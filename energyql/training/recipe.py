@@ -212,7 +212,7 @@ def _has_chains_for(task: Task, method: str) -> bool:
         and bool(gliding or (can_tile(layout, True, _MOST_COLOURS) and counts_are_few(layout, cells)))
         and {*layout.summed} != {*layout.free}
         # Shared chains would be weighed like the rows beside them.
-        and (task.data.weights is None or not task.weighs_batches or method == "cd")
+        and (task.whole.weights is None or not task.weighs_batches or method == "cd")
     )
 
 

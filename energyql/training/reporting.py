@@ -83,7 +83,8 @@ class Reporter:
         if self.save and time.monotonic() - self.saved_at > _CHECKPOINT_SECONDS:
             self.saved_at = time.monotonic()
             self.save()
-        if not self.callbacks or not epoch or (stage, epoch) == self.epoch:
+        # Each epoch is reported once, though a run may be resumed in it, and a rollback goes over some again.
+        if not self.callbacks or epoch <= loop.epochs_before or (stage, epoch) <= self.epoch:
             return False
         self.epoch = stage, epoch
         record = {"stage": stage + 1, "epoch": epoch, "update": loop.at.update, "seconds": loop.at.seconds}

@@ -34,6 +34,13 @@ class Position:
     last: bool = False
     done: bool = False
     best: Score | None = None
+    # The score of independent marginals, if the model can be those.
+    independent: Score | None = None
+    # Whether the last cycle trains on the held-out rows too.
+    takes_back: bool = True
+    # The update and the work at the last good state, which a rollback returns to.
+    good_update: int = 0
+    good_work: float = 0.0
     # How much better training rows scored than held-out ones before any training, by chance.
     offset: float = 0.0
     # Whether the score has yet to move from where it started.
@@ -47,7 +54,7 @@ class Position:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Position":
         nested: dict[str, Any] = {key: Knobs(**saved[key]) for key in ("knobs", "best_knobs")}
-        nested["best"] = saved["best"] and Score(**saved["best"])
+        nested |= {key: saved[key] and Score(**saved[key]) for key in ("best", "independent")}
         return cls(**saved | nested)
 
 

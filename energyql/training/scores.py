@@ -62,7 +62,7 @@ class Scores:
     @torch.no_grad()
     def _spread(self) -> Tensor:
         """Of the data, in score matching's chart."""
-        rows = continuous.some_rows(self.task.base(), self.task.data)[0]
+        rows = continuous.some_rows(self.task.base(), self.task.whole)[0]
         rows = continuous.smoothed(rows, self.task.smoothing, torch.Generator(rows.like.device).manual_seed(0))
         spread = plain_chart(rows, self.names).point(rows).std(0, correction=0)
         return torch.where(spread > 0, spread, 1)

@@ -1,5 +1,6 @@
 """What one stage of training works on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +32,10 @@ class Task:
     energy: Energy
     params: dict[str, Tensor]
     like: Tensor
+    # The rows of the present cycle, and all that the stage has. What is worked out once must come from the latter, or
+    # it would depend on the cycle in which a run was resumed.
     data: Dataset
+    whole: Dataset
     generator: torch.Generator
     # Names of the parameters that learn.
     learning: list[str]
@@ -43,6 +47,8 @@ class Task:
     generative: float = 1.0
     # Whether no parameter was trained or set before.
     untrained: bool = False
+    # The parameters that this run started from the data's marginals.
+    from_data: list[str] = field(default_factory=list)
     # The replay buffer's size, or 0 for none, and the share of its chains that restart from noise.
     buffer: int = 0
     restart: float = 0.0
@@ -64,6 +70,11 @@ class Task:
 
     def base(self) -> State:
         return self.energy.state(self.params, self.like)
+
+    @torch.no_grad()
+    def set_params(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.params[name].copy_(value)
 
     @property
     def key(self) -> int:
@@ -88,11 +99,11 @@ class Task:
     @property
     def weighs_batches(self) -> bool:
         """A batch that holds every row weighs them. Smaller ones draw rows by weight, which keeps steps even."""
-        return self.batch_size >= len(self.data)
+        return self.batch_size >= len(self.whole)
 
     def batch_weights(self, rows: Tensor) -> Tensor:
         """They average 1 along the last axis."""
         if self.data.weights is None or not self.weighs_batches:
             return self.like.new_ones(rows.shape)
-        weights = self.data.weights.to(rows.device)[rows]
+        weights = self.data.weights_at(rows)
         return (weights / weights.mean(-1, keepdim=True)).to(self.like)

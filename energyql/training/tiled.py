@@ -59,11 +59,11 @@ class Tiled:
         self.inputs = np.array([(at.address, at.size, self._positions(x)[0], 0) for x, at in program.inputs], INPUT)
         weights = [*map(self._positions, program.weights), self._positions(symbolic.ZERO)]
         self.packing = np.concatenate(weights).astype(np.uint32)[program.packing]
-        self.theta = torch.cat([torch.zeros(self.size), *self.constants])
+        self.theta = torch.cat([task.like.new_zeros(self.size), *self.constants])
         self.limits = np.array([0, 0, -np.inf, np.inf], np.float32)[:, None].repeat(self.size, 1)
         for name, (side, limit) in optimiser.limits.items():
             self.limits[2 + (side == "max"), self.spans[name]] = limit.flatten()
-        self.work = torch.zeros(3, self.size)
+        self.work = task.like.new_zeros(3, self.size)
         self._gather()
 
     def _positions(self, x: Expr) -> Array:
@@ -74,7 +74,8 @@ class Tiled:
         if x.op == "given":
             start = self.supplied.setdefault(x.data, slice(start, start + x.size)).start
         with torch.no_grad():
-            self.constants.append(torch.zeros(x.size) if x.op == "given" else evaluate(x, self.task.base()).flatten())
+            value = self.task.like.new_zeros(x.size) if x.op == "given" else evaluate(x, self.task.base())
+        self.constants.append(value.flatten())
         return start + np.arange(x.size)
 
     def _gather(self) -> None:
@@ -162,7 +163,7 @@ class Tiled:
         """As `chains.laid_out`, for shared chains too."""
         task, names = self.task, [x.data for x in self.recipe.stored[:-1]]
         if knobs.method == "cd" or not names:
-            return torch.empty(0, 0), batches, lambda: None
+            return task.like.new_empty(0, 0), batches, lambda: None
         if task.energy.spec.named("input"):
             inputs = task.data.without(task.energy.spec.modelled).batch(task.base(), batches[0, :1])[0]
             return chains.laid_out(task, "model", *conditioned(inputs, {}), names, batches)

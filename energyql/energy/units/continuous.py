@@ -12,9 +12,14 @@ from energyql.energy.units.base import Moments, Natural, Unit
 from energyql.energy.units.truncated import LOG_ROOT_TWO_PI
 
 
-def _spread(moments: Moments) -> Tensor:
-    """The variance, floored so that a constant column has a scale that float32 can resolve."""
-    floor = (1e-5 * moments.mean) ** 2
+def finest_share(dtype: torch.dtype) -> float:
+    """The least deviation, as a share of the mean, that the dtype resolves into a hundred steps or more."""
+    return 1e-5 if dtype == torch.float32 else 1e-12
+
+
+def _spread(moments: Moments, dtype: torch.dtype) -> Tensor:
+    """The variance, floored so that a constant column has a scale that the dtype can resolve."""
+    floor = (finest_share(dtype) * moments.mean) ** 2
     constant = (1e-2 * moments.mean.abs().clamp(min=1)) ** 2
     return torch.where(moments.variance > 1e-6 * floor, moments.variance.maximum(floor), constant)
 
@@ -45,7 +50,7 @@ class Continuous(Unit):
         return self.value(peak if low is None else peak.clamp(low, high))
 
     def matching(self, moments: Moments) -> Natural:
-        precision = 1 / _spread(moments)
+        precision = 1 / _spread(moments, self.like.dtype)
         return moments.mean * precision, precision
 
 
@@ -69,7 +74,7 @@ class Gaussian(Continuous):
         about_zero = Moments(0 * moments.mean, moments.variance + moments.mean**2, moments.rows)
         return {
             "mean": moments.mean,
-            "log_scale": _spread(about_zero if self.layer.bias == "none" else moments).log() / 2,
+            "log_scale": _spread(about_zero if self.layer.bias == "none" else moments, self.like.dtype).log() / 2,
         }
 
 

@@ -1,0 +1,200 @@
+"""Finding, in the first rows of a file or a sheet, where a table begins and whether it has a header."""
+
+import collections
+import contextlib
+import itertools
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from energyql.errors import DataError
+from energyql.extras import require
+from energyql.io import spelling
+from energyql.io.table import Table, Text
+
+Row = list[str]
+
+SURVEYED_ROWS = 200
+# Fewer rows say too little of what a column's numbers are like.
+_FEWEST_TO_COMPARE = 5
+# A row of data is hardly ever 0, 1, 2, 3, ... by chance.
+_SURELY_COUNTING = 4
+_TOTALS = ("total", "totals", "grand total", "sum", "all", "gesamt", "summe")
+
+
+class Start(NamedTuple):
+    # As it was written, with one name for each column; or None.
+    header: Row | None
+    # The position of the first row of data.
+    first: int
+
+
+def filled(row: Row) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def is_comment(row: Row) -> bool:
+    return bool(row) and row[0].lstrip().startswith("#")
+
+
+def usual_width(rows: list[Row]) -> tuple[int, int]:
+    """The commonest number of cells in a row, and how many rows have it."""
+    full = [row for row in rows if filled(row)]
+    widths = collections.Counter(map(len, [row for row in full if not is_comment(row)] or full))
+    return max(widths.items(), key=lambda pair: pair[::-1], default=(1, 0))
+
+
+def _value(cell: str) -> float:
+    """Near enough to compare, and NaN for what is no number."""
+    found = spelling.amount(cell)
+    try:
+        return found.value(".") if found else np.nan
+    except ValueError:
+        return np.nan
+
+
+def _numbers_name_columns(names: Row, columns: list[Row], beside_a_name: bool) -> bool:
+    """Whether numbers above columns of numbers are their names: pandas' 0, 1, 2, or years, or wavelengths."""
+    values = np.array([_value(name) for name in names])
+    bodies = [np.array([value for value in map(_value, column) if not np.isnan(value)]) for column in columns]
+    steps = np.diff(values)
+    if names == [str(number) for number in range(len(names))]:
+        unlike = any(value not in body or (body % 1).any() for value, body in zip(values, bodies, strict=True))
+        if not (unlike or beside_a_name or len(names) >= _SURELY_COUNTING):
+            raise DataError(f"its first row, {', '.join(names)}, could be a header or data; add a header of names")
+        return True
+    if beside_a_name and len(names) > 1 and all(name.isdecimal() for name in names) and (steps == 1).all():
+        return True
+    far = [
+        len(body) >= _FEWEST_TO_COMPARE and abs(value - np.median(body)) > 2 * np.ptp(body) > 0
+        for value, body in zip(values, bodies, strict=True)
+    ]
+    in_order = (steps > 0).all() or (steps < 0).all()
+    return bool(in_order and (beside_a_name or len(names) > 1) and np.mean(far) > 0.5)
+
+
+def _is_header(row: Row, below: list[Row]) -> bool:
+    """A row of data is like the rows below it: numbers above numbers, and labels that come again."""
+    names: Row = []
+    numbers: list[Row] = []
+    recurring: list[bool] = []
+    for place, cell in enumerate(map(str.strip, row)):
+        column = [other[place].strip() for other in below if not spelling.is_no_number(other[place])]
+        numeric = 2 * sum(bool(spelling.amount(other)) for other in column) > len(column)
+        if spelling.amount(cell) and (numeric or not column):
+            names.append(cell)
+            numbers.append(column)
+        elif numeric and not spelling.is_no_number(cell):
+            return True
+        elif not spelling.is_no_number(cell):
+            recurring.append(cell in column)
+    # Beside numbers, one label that comes again is proof enough. Among words alone, a name may be a label by chance.
+    if any(recurring) and (names or 2 * sum(recurring) > len(recurring)):
+        return False
+    is_index = not row[0].strip() and names == [str(number) for number in range(len(row) - 1)]
+    return not names or is_index or _numbers_name_columns(names, numbers, bool(recurring))
+
+
+def _is_title(row: Row, most: int) -> bool:
+    """A spreadsheet pads a title to the table's width, but it fills few cells, and none with a number."""
+    above_an_index = filled(row) == most - 1 > 0 and not row[0].strip()
+    return 2 * filled(row) <= most and not above_an_index and not any(map(spelling.amount, row))
+
+
+def _header_above(row: Row, body: list[Row], line: int) -> Row | None:
+    """A header that is not shaped like the rows: a comment, as NumPy writes it, or one name short, as R does."""
+    width = len(body[0])
+    if is_comment(row):
+        names = row[1:] if row[0].strip() == "#" and len(row) > width else row
+        return names if len(names) == width else None
+    used = max(place + 1 for other in body for place, cell in enumerate(other) if cell.strip())
+    if filled(row) == used and all(cell.strip() for cell in row[:used]):
+        # A separator at the end of the header alone, or of the rows alone.
+        return row[:used] + [""] * (width - used)
+    row_names = [other[0].strip() for other in body]
+    if filled(row) == len(row) == width - 1 and len(set(row_names)) == len(row_names):
+        counted = row_names == [str(number + 1) for number in range(len(body))]
+        worded = not any(map(spelling.amount, row_names))
+        if counted or (worded and " " not in row[0]) or (width > 2 and all(re.fullmatch(r"\d+", x) for x in row_names)):
+            return ["", *row]
+    if filled(row) > max(2, width / 2):
+        raise DataError(f"line {line} looks like a header of {len(row)} names, but the rows have {width} cells")
+    return None
+
+
+def find_start(rows: list[Row], width: int) -> Start:
+    regular = [number for number, row in enumerate(rows) if len(row) == width and filled(row)]
+    regular = list(itertools.dropwhile(lambda number: is_comment(rows[number]), regular)) or regular
+    most = max(filled(rows[number]) for number in regular)
+    regular = list(itertools.dropwhile(lambda number: _is_title(rows[number], most), regular))
+    first, *below = regular
+    # Files that were joined repeat their header.
+    if _is_header(rows[first], [rows[number] for number in below if rows[number] != rows[first]]):
+        repeats = sum(rows[number] == rows[first] for number in below)
+        if not repeats or any(spelling.amount(cell) for number in below for cell in rows[number]):
+            return Start(rows[first], first + 1)
+    above = [number for number in range(first) if filled(rows[number])]
+    body = [rows[number] for number in regular]
+    return Start(_header_above(rows[above[-1]], body, above[-1] + 1) if above else None, first)
+
+
+def _refuse_totals(table: Table) -> None:
+    """A last row that adds up the others would be learned as a huge outlier."""
+    word = next(filter(None, table.frame.iloc[-1]), "")
+    if spelling.key(word).rstrip(":") not in _TOTALS or (table.frame.to_numpy() == word).sum() > 1:
+        return
+    for place in range(len(table.names)):
+        with contextlib.suppress(DataError):
+            *others, last = table.numbers(place)
+            if len(others) > 1 and last and np.isclose(np.nansum(others), last, rtol=1e-3):
+                break
+    else:
+        return
+    assert table.text
+    raise DataError(f"line {table.text.lines[-1]} holds the totals of the rows above it; delete it")
+
+
+def _rows_of_data(columns: list[Any], blank: np.ndarray, names: Row | None) -> np.ndarray:
+    """False at empty rows, and where files that were joined repeat their header."""
+    compute = require("pyarrow.compute", "reading a table")
+    kept = np.asarray(~blank.all(0))
+    if names and len(names) > 1 and not all(map(spelling.amount, filter(None, names))):
+        repeats = kept.copy()
+        for column, name in zip(columns, names, strict=True):
+            if repeats.any():
+                repeats &= compute.equal(column, name).to_numpy()
+        kept &= ~repeats
+    return kept
+
+
+def as_table(cells: Any, header: Row | None, lines: np.ndarray, separator: str = ",") -> Table:
+    """From an Arrow table of the text below the header, in which null stands for NA without quotes."""
+    arrow, compute = require("pyarrow", "reading a table"), require("pyarrow.compute", "reading a table")
+    written = [column.fill_null("NA") if column.null_count else column for column in cells.columns]
+    stripped = list(map(compute.utf8_trim_whitespace, written))
+    blank = np.array([compute.binary_length(column).to_numpy() == 0 for column in stripped])
+    names = [name.strip() for name in header] if header else list(map(str, range(len(written))))
+    rows = _rows_of_data(stripped, blank, names if header else None)
+    if not rows.any():
+        raise DataError("it has a header but no rows")
+    used = np.asarray(~blank.all(1))
+    # Columns without a header are known by their places, so only the empty ones at the end can go.
+    used = used | np.array(list(map(bool, names))) if header else np.logical_or.accumulate(used[::-1])[::-1]
+    places = np.flatnonzero(used).tolist()
+    names[0] = names[0].removeprefix("# ")
+
+    # Where a bare NA marks the missing cells, as in R's files, one in quotes is a label.
+    has_bare_na = any(column.null_count for column in cells.columns)
+    literal = [place for place in places if has_bare_na and compute.any(compute.equal(cells[place], "NA")).as_py()]
+    for place in literal:
+        stripped[place] = compute.utf8_trim_whitespace(cells[place].fill_null(""))
+
+    def kept(columns: list[Any]) -> Any:
+        return arrow.table([columns[place] for place in places], list(map(str, places))).filter(rows)
+
+    own_header = header and [header[place] for place in places]
+    text = Text(kept(written), own_header, lines[rows], separator, list(map(places.index, literal)))
+    table = Table(kept(stripped).to_pandas().set_axis([names[place] for place in places], axis=1), text)
+    _refuse_totals(table)
+    return table
