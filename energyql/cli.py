@@ -135,7 +135,7 @@ def init(data: str) -> None:
     if not sys.stdout.isatty():
         # The comment at the top says what was left out or read as missing, which the user would not see.
         notes = text.partition("\n\n")[0].replace("\n# ", " ")
-        for note in re.split(r" (?=Left out: |Read as missing: |Read as a label, )", notes)[1:]:
+        for note in re.split(r" (?=Left out: |Read as )", notes)[1:]:
             click.echo(note, err=True)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from energyql.compiler import compile_string
 from energyql.errors import DataError, EnergyQLError, suggest
 from energyql.evaluation.exact import in_double
 from energyql.extras import require
-from energyql.io.arrays import unmasked
+from energyql.io.arrays import holds_booleans, unmasked
 from energyql.io.binding import by_layer
+from energyql.io.scales import Declared, as_states, is_result
 from energyql.io.spelling import label_codes
 from energyql.io.table import is_frame
 from energyql.language.sources import read_model
@@ -98,6 +100,12 @@ class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, bas
         return validation.validate_data(self, unmasked(X), **accepted, **options)
 
     def _by_layer(self, X: Any, reset: bool = False) -> dict[str, Any]:
+        """scikit-learn's checks make floats of everything, so what said that X holds states is said again."""
+        stated = X if isinstance(X, Declared) else as_states(X) if holds_booleans(X) or is_result(X) else None
+        parts = self._split(stated.values if stated else X, reset)
+        return {name: replace(stated, values=cells) for name, cells in parts.items()} if stated else parts
+
+    def _split(self, X: Any, reset: bool) -> dict[str, Any]:
         spec = self.model_.spec
         names = [name for name in spec.observed if name != self.target]
         if is_frame(X) and (len(names) > 1 or spec.layers[names[0]].columns):
@@ -115,8 +123,8 @@ class Estimator(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, bas
     def fit(self, X: Any, y: Any = None) -> Self:
         text = self.source if isinstance(self.source, str) and ":" in self.source and " " in self.source else None
         text, filename = (text, "<string>") if text and not os.path.exists(text) else read_model(self.source)
-        X = X if is_frame(X) else self._checked(X)
-        sizes = {"n_features": X.shape[1]}
+        values = X.values if isinstance(X, Declared) else X
+        sizes = {"n_features": (values if is_frame(values) else self._checked(values)).shape[1]}
         if self.target is not None:
             if y is None:
                 raise DataError("a classifier requires y to be passed, but the target y is None")

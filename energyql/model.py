@@ -29,7 +29,7 @@ from energyql.io.table import Table
 from energyql.io.values import needs_float64
 from energyql.io.writers import write_layers
 from energyql.language.settings import SETTINGS, SettingError
-from energyql.module import EnergyModule
+from energyql.module import NEEDS_FLOAT64, EnergyModule
 from energyql.sampling import draw
 from energyql.sampling.annealing import Starts
 from energyql.sampling.sweep import draw_children
@@ -110,13 +110,10 @@ class Model(EnergyModule):
         for name in means.keys() & self.spec.layers.keys():
             if scales.has_two_scales(self.spec.layers[name]):
                 scales.mark_as_result(means[name])
-        # Arrays go back into a frame only if the model says what their columns are.
-        named = any(layer.columns or layer.labels for layer in self.spec.layers.values())
-        source = functools.partial(queries.observed_cells, rows, base.like) if named else None
         result = Layers(
             means,
             self.spec,
-            data if isinstance(data, Table) else source,
+            data if isinstance(data, Table) else functools.partial(queries.present_cells, rows),
             asked if cells is None else None,
             self._column_order,
             file,
@@ -298,6 +295,7 @@ class Model(EnergyModule):
         if self.dtype == torch.float32 and any(map(needs_float64, rows.columns.values())):
             with torch.enable_grad():
                 base = self.double()._base()
+            self._energy.hints[NEEDS_FLOAT64] = torch.tensor(True)
         untouched, untrained = self._training.untouched(self.params, settings.get("freeze", ()))
         run = Run(base, rows, held_out, settings, untrained, self._generator())
         self._energy.hints |= rows.hints()

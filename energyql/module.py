@@ -24,6 +24,8 @@ from energyql.training.keeper import Keeper
 
 # In a `state_dict`, what training learned beside the parameters goes under this name.
 _TRAINED = "trained"
+# The hint that `fit` turned the model to float64, so that a model which takes on its parameters must be too.
+NEEDS_FLOAT64 = "float64"
 
 
 def _key(name: str) -> str:
@@ -156,6 +158,8 @@ class EnergyModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         trained = {name: value.clone() for name, value in under(prefix + _TRAINED, state_dict).items()}
         rest = {name: value for name, value in state_dict.items() if not name.startswith(f"{prefix}{_TRAINED}/")}
+        if f"hints/{NEEDS_FLOAT64}" in trained:
+            self.double()
         super()._load_from_state_dict(rest, prefix, *args)
         # A dict of bare parameters, such as their running average, leaves the rest as it is.
         if trained:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyro
 import pyro.distributions as distributions
 import torch
@@ -14,6 +15,8 @@ from torch.distributions import constraints
 from energyql.energy.state import State
 from energyql.energy.target import Target, completed
 from energyql.errors import DataError, EnergyQLError, suggest
+from energyql.io import scales
+from energyql.io.binding import bind
 from energyql.language.spec import Layer
 from energyql.torch_modes import in_plain_mode, trackable
 
@@ -75,8 +78,19 @@ def _site(layer: Layer, state: State) -> Any:
     return found.to_event(len(layer.shape)).mask(False)
 
 
-def _observed(value: Any, layer: Layer, like: Tensor) -> Tensor:
-    given = trackable(torch.as_tensor(value, dtype=torch.long if layer.categorical else like.dtype, device=like.device))
+def _observed(value: Any, layer: Layer, base: State) -> Tensor:
+    """With the layer's shape last. Under a range, values mean what they do as data."""
+    if scales.has_two_scales(layer):
+        stated = value if isinstance(value, scales.Declared) else None
+        cells = stated.values if stated else value
+        cells = cells if hasattr(cells, "reshape") else np.asarray(cells)
+        flat = cells.reshape(-1, layer.size)
+        rows = bind(
+            {layer.name: replace(stated, values=flat) if stated else flat}, base, optional=base.energy.spec.layers
+        )
+        value = rows.batch(base)[0][layer.name].reshape(cells.shape)
+    dtype = torch.long if layer.categorical else base.like.dtype
+    given = trackable(torch.as_tensor(value, dtype=dtype, device=base.like.device))
     return given if given.shape[-len(layer.shape) :] == layer.shape else given.unsqueeze(-1)
 
 
@@ -97,7 +111,7 @@ class PyroModel:
             raise DataError(f"the model has no layer '{name}'{suggest(name, spec.layers)}")
         values: dict[str, Any] = {}
         for name, layer in spec.layers.items():
-            value = None if given.get(name) is None else _observed(given[name], layer, state.like)
+            value = None if given.get(name) is None else _observed(given[name], layer, state)
             if layer.role == "input" and value is None:
                 raise DataError(f"the model is conditional on the input layer '{name}'; pass {name}=...")
             if layer.role == "input" or (value is not None and layer.unit == "multinomial"):
@@ -112,4 +126,7 @@ class PyroModel:
         full = completed(state.with_rows(rows, math.prod(batch)))
         target = Target(state.energy.structure.layout(self.summed, ()))
         pyro.factor(f"energy of {', '.join(spec.modelled)}", -target.potential(full, self.summed).view(batch))
+        for name in values:
+            if scales.has_two_scales(spec.layers[name]):
+                scales.mark_as_result(values[name])
         return values

@@ -1,7 +1,9 @@
 """Free energies and posterior means over a whole data set, a batch at a time."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from energyql.evaluation.sparse import Sparse, stored
 from energyql.evaluation.tiled import tiled_means
 from energyql.io import scales
 from energyql.io.cells import Streamed, take
-from energyql.io.data import Dataset, unit_values
+from energyql.io.data import Dataset
 from energyql.planning import families
 
 # log2 of the work up to which a free energy is summed exactly; it has no estimate to fall back on.
@@ -155,11 +157,11 @@ class Posterior:
         return found
 
 
-def observed_cells(data: Dataset, like: Tensor) -> dict[str, Tensor]:
-    """The layers that the data holds whole, in their units."""
-    whole = {name: column for name, column in data.columns.items() if not column.has_missing}
+def present_cells(data: Dataset) -> dict[str, np.ndarray]:
+    """[rows, units] for each layer of the data: its cells in the data's scale, with NaN where they are missing."""
     found = {}
-    for name, column in whole.items():
-        found[name] = unit_values(take(column.cells, data.index).to(like.double()), column).clone()
-        scales.mark_as_result(found[name])
+    for name, column in data.columns.items():
+        cells = take(column.cells if column.given is None else column.given, data.index).detach().cpu()
+        values = cells.double().masked_fill(column.missing(cells), math.nan) if column.has_missing else cells
+        found[name] = scales.as_range(values, column.layer).numpy() if column.reading.as_states else values.numpy()
     return found

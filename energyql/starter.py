@@ -56,15 +56,19 @@ def _notes(survey: Survey, kinds: Mapping[int, Kind]) -> list[str]:
     counts: collections.Counter[str] = collections.Counter()
     places: dict[str, list[str]] = {}
     as_labels = []
+    respelled = []
     for place, kind in kinds.items():
         for cell, count in ({} if kind.left_out else survey.missing(place, kind)).items():
             counts[cell] += count
             places.setdefault(cell, []).append(names[place])
         as_labels += [f"{_quoted(label)} in {names[place]}" for label in kind.labels if is_missing(label)]
+        if cells := survey.respelled(place, kind):
+            respelled.append(f"{_some(list(map(_quoted, cells)))} in {names[place]}")
     missing = [
         f"{_quoted(cell) if cell else 'empty cells'} ({counts[cell]} in {_some(places[cell])})" for cell in counts
     ]
     notes = {"Left out": left_out, "Read as missing": missing, "Read as a label, not as missing": as_labels}
+    notes["Read as another spelling of a label"] = respelled
     return [f"{title}: {'; '.join(items)}." for title, items in notes.items() if items]
 
 

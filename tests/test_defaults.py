@@ -71,12 +71,13 @@ def test_a_mixture_on_more_columns_than_rows_is_no_worse_than_its_marginals():
     )
 
 
-@pytest.mark.parametrize("hidden", ["binary[3]", "categorical(3)"])
-def test_counts_are_repeated_rows(hidden):
+@pytest.mark.parametrize(("hidden", "shares"), [("binary[3]", False), ("binary[3]", True), ("categorical(3)", False)])
+def test_counts_are_repeated_rows(hidden, shares):
     rows, counts = np.unique(clusters(300, units=6, noise=0.1)[0], axis=0, return_counts=True)
     counts[3] = 0
     weighted, repeated = (model(f"visible v: binary[6];hidden h: {hidden};couple v -- h") for _ in range(2))
-    assert len(weighted.fit(rows, weights=counts, epochs=300)) == len(repeated.fit(rows.repeat(counts, 0), epochs=300))
+    weights = counts / counts.sum() if shares else counts
+    assert len(weighted.fit(rows, weights=weights, epochs=300)) == len(repeated.fit(rows.repeat(counts, 0), epochs=300))
     np.testing.assert_equal(parameters(weighted), parameters(repeated))
 
 
@@ -97,8 +98,9 @@ def test_probabilities_as_weights_are_learned_on_every_row():
 
 
 @pytest.mark.parametrize("total", [None, 1])
-def test_sequence_weights_still_have_rows_held_out(total):
-    weights = 1 / np.random.default_rng(0).integers(1, 9, 60)
+@pytest.mark.parametrize("sizes", [np.arange(60) % 8 + 1, np.arange(60) % 2 + 1, np.linspace(0.7, 2, 60)])
+def test_sequence_and_survey_weights_still_have_rows_held_out(sizes, total):
+    weights = 1 / sizes
     compiled = model(RBM)
     with pytest.warns(UserWarning, match=FELL_BACK):
         compiled.fit(noise(60, 0), weights=weights / weights.sum() if total else weights)

@@ -111,7 +111,7 @@ def test_a_bundled_model_through_every_call(cuda, name):
         {"steps": 32, "epochs": 3},
         {"method": "exact"},
         {"method": "pt", "chains": 8},
-        {"method": "ptt", "chains": 8},
+        {"method": "ptt", "chains": 8, "steps": 1, "epochs": 3},
         {"method": "pseudolikelihood"},
         {"valid": ROWS},
     ],

@@ -106,6 +106,10 @@ def test_a_table_of_numbers_alone(name, tmp_path):
         ([np.arange(30.0), np.arange(30.0) + 0.5, np.arange(30.0) ** 2 + 1], {}),
         ([NUMBERS[:, 0], *[[None, *NUMBERS[1:, 1]]] * 3], {}),
         ([NUMBERS[:, 0], SPECIES], {"sep": " "}),
+        ([*[[None, *NUMBERS[1:, 1]]] * 3, SPECIES], {}),
+        ([SPECIES, *[[None, *SPECIES[1:]]] * 3], {}),
+        ([*[[None, *NUMBERS[1:, 1]]] * 2, [f"s{n}" for n in range(30)]], {"na_rep": "?"}),
+        ([["#1", *SPECIES[1:]], NUMBERS[:, 0], NUMBERS[:, 1]], {}),
     ],
 )
 def test_a_first_row_of_data_is_no_header(columns, options, tmp_path):
@@ -211,6 +215,13 @@ def test_na_is_a_label_where_it_looks_like_one(regions, number, labels, tmp_path
     assert np.isfinite(cells(path)["region"][: len(regions), 0]).tolist() == known
 
 
+def test_letter_case_tells_genotypes_apart_but_not_words():
+    text = eq.starter_model(pd.DataFrame({"gene": ["AA", "Aa", "aa"] * 9, "sex": ["male", "Female", "Male"] * 9}))
+    layers = eq.compile_string(text).spec.layers
+    assert layers["gene"].labels == ("AA", "Aa", "aa") and layers["sex"].labels == ("Female", "male")
+    assert 'another spelling of a label: "Male" in sex' in text
+
+
 def test_init_says_what_it_read_as_missing(tmp_path):
     rows = [
         f"{'?' if n < 2 else kind},{'' if n < 3 else x},{['NA', 'EU'][n % 2]},{n}\n"
@@ -287,6 +298,8 @@ ALIGNMENTS = {
     "even.a3m": ">a\nAwCDE\n>b\nA-DwE\n",
     "hhsuite.a3m": "#family\n>ss_dssp\nCHHE\n>ss_conf PSIPRED\n9876\n>a\nACDE\n>b\nA-gDE\n\0",
     "soft masked.fa.gz": gzip.compress(b">a\nacDE*\n>b\nA-DE\n"),
+    "masked alike.fasta": ">a\nAcdE\n>b\nA-de\n",
+    "muscle.aln": "MUSCLE (3.8) multiple sequence alignment\n\n\na    ACDE\nb    A-DE\n     * **\n",
     "lower case.txt": ">a\nacde\n>b\na.de\n",
     "pfam.sto": "# STOCKHOLM 1.0\n#=GF ID x\na/1-4 AC..DE\nb.1/1-4 A-.gDE\n#=GR b.1/1-4 SS ......\n//\n",
     "seed.sto": "# STOCKHOLM 1.0\r\na AC\r\nb A.\r\n\r\na DE\r\nb DE\r\n//\r\n",
@@ -344,6 +357,7 @@ PICTURES = {
     "sixteen bits.pgm": lambda: Image.fromarray(LEVELS.astype(np.uint16) * 257),
     "integers.tif": lambda: Image.fromarray(LEVELS.astype(np.int32)),
     "floats to 1.tif": lambda: Image.fromarray(LEVELS / np.float32(255)),
+    "overshoot.tif": lambda: Image.fromarray(LEVELS / np.float32(255) + np.float32([[-0.02, 0], [0, 0.03]])),
     "floats to 255.tif": lambda: Image.fromarray(LEVELS.astype(np.float32)),
 }
 

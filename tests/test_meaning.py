@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import torch
 from helpers import array, model, randomise
@@ -100,6 +101,8 @@ def test_fractions_that_were_meant_for_the_unit_are_refused(unit, low, high):
         ("spin", 0, 16),
         ("real(0, 1)", 0, 255),
         ("real(-1, 1)", 0, 1),
+        ("real(0, 1)", 0, 10),
+        ("binary", -0.3, 0.3),
     ],
 )
 def test_what_sample_returns_goes_back_in(unit, low, high, tmp_path):
@@ -111,6 +114,8 @@ def test_what_sample_returns_goes_back_in(unit, low, high, tmp_path):
     compiled.write_samples(tmp_path / "s.csv", drawn)
     for rows in (drawn["v"], drawn["v"].cpu().numpy(), drawn.to_frame(), f"{tmp_path}/s.npz:v", tmp_path / "s.csv"):
         np.testing.assert_allclose(seen(compiled, rows), states.sum(1), atol=1e-4)
+    if high < 16:
+        np.testing.assert_allclose(seen(compiled, drawn["v"].double().clone()), states.sum(1), atol=1e-4)
     for row in range(6):
         one = drawn["v"][row : row + 1]
         assert torch.allclose(compiled.sample(1, given={"v": one}, steps=1)["v"], one)
@@ -118,6 +123,30 @@ def test_what_sample_returns_goes_back_in(unit, low, high, tmp_path):
     assert torch.allclose(compiled.energy(drawn), compiled.energy(tmp_path / "s.npz"))
     means = compiled.infer({"h": [[1]]})["v"]
     assert seen(compiled, means) == pytest.approx(float(means.sum()), abs=1e-4)
+
+
+def test_pyro_and_an_estimator_read_a_range_as_other_calls_do():
+    compiled = ranged("binary", 1, 2, size=1)
+    for answer in (1, 2, True):
+        trace = pyro.poutine.trace(compiled.to_pyro("h")).get_trace(v=[answer])
+        assert trace.log_prob_sum().item() == pytest.approx(-compiled.free_energy([[answer]]).item())
+    for low, high in ((1, 2), (0, 255)):
+        text = ranged("binary", low, high).spec.source
+        fitted = eq.Estimator(text, fit_args=QUICK).fit(np.where(BITS, high, low))
+        expected = fitted.transform(np.where(BITS[:1], high, low))
+        for row in (BITS[:1] == 1, eq.as_states(BITS[:1])):
+            np.testing.assert_allclose(fitted.transform(row), expected)
+
+
+def test_a_label_that_is_a_number():
+    compiled = model('visible y: categorical("1", "2", "3")')
+    randomise(compiled)
+    column, expected = pd.DataFrame({"y": [1, 3, None]}), compiled.free_energy(np.array([0, 2, -1]))
+    for data in (column, {"y": column}, {"y": column.y}, ["1", "3", None]):
+        assert torch.equal(compiled.free_energy(data), expected)
+    assert compiled.sample(1, given={"y": 3})["y"].item() == 2
+    with pytest.raises(eq.DataError, match='could be the label "1", or position 1'):
+        compiled.sample(1, given={"y": 1})
 
 
 def test_a_coded_column_is_filled_with_its_codes():
@@ -207,6 +236,9 @@ def test_a_column_far_from_zero_keeps_its_precision(origin, text, options, tmp_p
     compiled.fit(table, **options)
     compiled.save(tmp_path / "m")
     loaded = eq.load(tmp_path / "m")
+    fresh = model(text or eq.starter_model(table))
+    fresh.load_state_dict(compiled.state_dict())
+    assert fresh.log_likelihood(table).value == loaded.log_likelihood(table).value
     assert (loaded.infer(table[["t"]]).to_frame().y - table.y).std() < 0.35
     if "input" not in (text or ""):
         assert loaded.sample(2000).to_frame().t.std() == pytest.approx(10, rel=0.15)

@@ -90,6 +90,42 @@ def test_a_guess_is_written_as_its_column_is(before, after):
     assert Path(through_infer("in.csv", "out.csv", compiled)).read_text(encoding="utf-8") == after
 
 
+def test_a_row_of_missing_cells_moves_no_other_row():
+    compiled = model("visible x: gaussian")
+    pd.DataFrame({"x": [1.5, None, 2.5]}).to_csv("one.csv", index=False)
+    assert rows_of(through_infer("one.csv", "out.csv", compiled)) == [["x"], ["1.5"], ["0"], ["2.5"]]
+    Path("two.csv").write_text("x,n\n1.5,a\n\n,\n,b\n")
+    assert rows_of(through_infer("two.csv", "out.csv", compiled))[1:] == [["1.5", "a"], ["", ""], ["0", "b"]]
+
+
+@pytest.mark.parametrize(
+    ("layer", "cells", "guess"),
+    [
+        ("gaussian[2]", [368299058, 0.1234567890123], 0),
+        ("binary[2] with range=[1, 5]", [2, 4], 1),
+        ("binary[2]", [0.2, 0.9], 0),
+    ],
+)
+def test_an_array_keeps_its_present_cells(layer, cells, guess):
+    rows = np.array([cells, [cells[0], np.nan]])
+    assert model(f"visible v: {layer}").infer(rows).to_frame().to_numpy().tolist() == [cells, [cells[0], guess]]
+
+
+def test_an_index_may_be_a_column_of_the_model():
+    compiled = model('visible x: gaussian;visible region: categorical("NA", "EU");couple region -- x')
+    compiled.set_params({"region_x": [[-3], [3]]})
+    frame = pd.DataFrame({"x": [None, None], "region": ["NA", "EU"]}).astype({"x": float}).set_index("region")
+    assert rows_of(through_infer(frame, "out.csv", compiled)) == [["region", "x"], ["NA", "-3.0"], ["EU", "3.0"]]
+
+
+def test_a_guess_that_its_column_cannot_hold():
+    compiled = model("visible k: gaussian;visible price: gaussian")
+    compiled.set_params({"k.mean": [-4], "price.mean": [123]})
+    columns = {"k": pa.array([7, None], pa.uint8()), "price": pa.array([Decimal("1.10"), None], pa.decimal128(3, 2))}
+    filled = pq.read_table(through_infer(pa.table(columns), "out.parquet", compiled))
+    assert filled.to_pydict() == {"k": [7, 0], "price": [Decimal("1.10"), Decimal("123.00")]}
+
+
 def test_a_file_without_a_header_gets_none():
     Path("in.data").write_text("1.50,7\n?,8\n")
     assert rows_of(through_infer("in.data", "out.csv", model("visible v: gaussian[2]"))) == [["1.50", "7"], ["0", "8"]]

@@ -23,7 +23,7 @@ _OTHER_BASES = "NRYSWKMBDHVX?"
 _SHARE_OF_BASES = 0.9
 # HH-suite keeps structure and confidence in records of these names.
 _ANNOTATION = re.compile(r"(ss|sa|aa)_(pred|conf|dssp|cit)\b")
-_OPENINGS = re.compile(r"\s*(# STOCKHOLM|CLUSTAL|([#;].*\s+)*>.*[\r\n]+[-.A-Za-z]+\s)")
+_OPENINGS = re.compile(r"\s*(# STOCKHOLM|CLUSTAL|MUSCLE |PROBCONS |([#;].*\s+)*>.*[\r\n]+[-.A-Za-z]+\s)")
 
 # A sequence's name and its letters.
 Record = tuple[str, str]
@@ -92,7 +92,7 @@ def _block_records(text: str, kind: str) -> list[Record]:
 def _records(text: str, suffix: str) -> list[Record]:
     # MMseqs2 ends each alignment with a null.
     text = re.sub(r"\r\n?", "\n", text.replace("\0", "")).lstrip()
-    if text.startswith(("# STOCKHOLM", "CLUSTAL")):
+    if text.startswith(("# STOCKHOLM", "CLUSTAL", "MUSCLE ", "PROBCONS ")):
         return _block_records(text, "stockholm" if text.startswith("#") else "clustal")
     if suffix in FASTA_SUFFIXES or re.search(r"(?m)^\s*>", text):
         return _fasta_records(text)
@@ -104,13 +104,18 @@ def _are_aligned(sequences: Sequence[str]) -> bool:
 
 
 def _match_columns(sequences: list[str], suffix: str) -> list[str]:
-    """Lower case and dots are insertions, if the rest is aligned. Else they are just how the letters are written."""
-    has_lower_case = any(letters != letters.upper() for letters in sequences)
-    if not (has_lower_case or suffix in (".a2m", ".a3m") or not _are_aligned(sequences)):
+    """Without insertions, which are in lower case, and which dots pad in the other rows or nothing does."""
+    text = "".join(sequences)
+    if suffix in (".a2m", ".a3m") or not _are_aligned(sequences):
+        matches = [re.sub(r"[a-z.]+", "", letters) for letters in sequences]
+        # In a file that is all in lower case, only gaps would be left.
+        return matches if _are_aligned(matches) and any(letters.strip("-") for letters in matches) else sequences
+    # Elsewhere lower case alone may only mask repeats, and dots alone may be gaps.
+    if text in (text.upper(), text.lower()) or "." not in text:
         return sequences
-    matches = [re.sub(r"[a-z.]+", "", letters) for letters in sequences]
-    # In a file that is all in lower case, only gaps would be left.
-    return matches if _are_aligned(matches) and any(letters.strip("-") for letters in matches) else sequences
+    points = np.array(sequences).view(np.uint32).reshape(len(sequences), -1)
+    inserted = ((points == ord(".")) | ((points >= ord("a")) & (points <= ord("z")))).all(0)
+    return [row.tobytes().decode("utf-32-le") for row in points[:, ~inserted].astype("<u4")]
 
 
 def read_alignment(text: str, suffix: str) -> Alignment:

@@ -12,7 +12,7 @@ from torch import Tensor
 from energyql.errors import DataError
 from energyql.io import cells as streams
 from energyql.io.cells import Cells
-from energyql.io.spelling import coded
+from energyql.io.spelling import coded, numbered_labels
 from energyql.language.expr import show
 from energyql.language.spec import Layer
 from energyql.torch_modes import trackable
@@ -48,13 +48,28 @@ def holds_booleans(value: Any) -> bool:
     return isinstance(value, bool) or str(getattr(value, "dtype", "")).lower() in ("bool", "boolean", "torch.bool")
 
 
+def _spells_labels(value: Any, array: np.ndarray, layer: Layer) -> bool:
+    """Text does. Numbers are positions among the labels, as `sample` returns them, except in a table's column."""
+    if array.dtype.kind in "USO" and any(isinstance(cell, str | bytes) for cell in array.flat):
+        return True
+    numbers = numbered_labels(layer.labels)
+    if not isinstance(value, int | float):
+        return bool(numbers) and type(value).__module__.startswith(("pandas", "polars", "pyarrow"))
+    if numbers.get(value, value) != value and value in range(layer.width):
+        meanings = (
+            f'the label "{layer.labels[numbers[value]]}", or position {value}, which is "{layer.labels[int(value)]}"'
+        )
+        raise DataError(f"for layer '{layer.name}', {value} could be {meanings}; give the label as text")
+    return value in numbers
+
+
 def as_array(value: Any, layer: Layer) -> np.ndarray:
     try:
         value = unmasked(value)
         array = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
         if array.dtype == object and "pandas" in sys.modules:
             array = np.where(sys.modules["pandas"].isna(array), np.array(None), array)
-        if array.dtype.kind in "USO" and layer.labels and any(isinstance(cell, str | bytes) for cell in array.flat):
+        if layer.labels and _spells_labels(value, array, layer):
             return _from_labels(array, layer)
         if array.dtype.kind in "cmM":
             raise TypeError

@@ -22,7 +22,7 @@ def places(table: Table, spec: Spec, complete: bool) -> dict[str, list[int | Non
     # A layer that names no columns takes those that are left, if they are as many as its units.
     unnamed = [layer for layer in layers if layer.name not in found and not layer.columns]
     taken = {place for own in found.values() for place in own}
-    left: list[int | None] = [place for place, name in enumerate(table.names) if place not in taken and name]
+    left: list[int | None] = [place for place in table.own if place not in taken and table.names[place]]
     fitting = [layer for layer in unnamed if layer.size == len(left) and (layer.size > 1 or len(layers) == 1)]
     if len(fitting) == 1:
         found[fitting[0].name] = left

@@ -25,8 +25,8 @@ _CHUNK_CELLS = 2**22
 _SAMPLED_ROWS = 32
 # Counts become repeated rows up to about this many. Beyond, each copy stands for several.
 _MOST_COPIES = 2**20
-# Among fewer rows, probabilities such as a half and two quarters could pass for sequence weights.
-_FEWEST_SEQUENCES = 30
+# Above this, a rounding error could make any ratio of weights look whole.
+_MOST_COUNT_BEHIND = 10**5
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Dataset:
     # The rows in use, and their weights, which average 1.
     index: Tensor
     weights: Tensor | None = None
-    # Whether the weights are the probabilities of a whole distribution. No row is then a sample that could be spared.
+    # Whether weighted rows list half or more of all states. They are then a distribution, and none can be spared.
     is_distribution: bool = False
     _moved: dict[Any, Tensor] = field(default_factory=dict, init=False)
 
@@ -111,7 +111,7 @@ class Dataset:
         return replace(self, columns={name: column for name, column in self.columns.items() if name not in names})
 
     def weighted(self, weights: Any) -> "Dataset":
-        """Whole numbers count rows. Other weights are probabilities, or say how much a row matters beside the rest."""
+        """Whole numbers count rows. Other weights say how much a row matters beside the rest."""
         try:
             weights = unmasked(weights)
             given = (
@@ -129,9 +129,13 @@ class Dataset:
             )
         if not given.any():
             raise DataError("all weights are zero")
+        given = _counts_behind(given)
         if given.frac().any():
             used = replace(self, weights=given / given.max()).subset(given.nonzero()[:, 0])
-            return replace(used, is_distribution=_are_probabilities(given[given > 0]))
+            states = sum(
+                column.layer.size * math.log(column.layer.states or math.inf) for column in self.columns.values()
+            )
+            return replace(used, is_distribution=math.log(2 * len(used)) >= states)
         # Copies, and not weights, so that rows held out of a common pattern leave others of it to train on.
         copies = (given / max(1.0, float((given / _MOST_COPIES).sum()))).ceil()
         positions = torch.repeat_interleave(copies.long())
@@ -161,12 +165,17 @@ class Dataset:
         return (self.batch(base, positions) for positions in self.spans(base.energy.spec))
 
 
-def _are_probabilities(weights: Tensor) -> bool:
-    """They sum to one; but so do equal weights and sequence weights, one over a count each, if someone scaled them."""
-    counts = weights.max() / weights
-    one_over_counts = torch.allclose(counts, counts.round(), rtol=0, atol=1e-3)
-    scaled = one_over_counts and (len(weights) >= _FEWEST_SEQUENCES or bool(counts.max() < 1.5))
-    return abs(float(weights.sum()) - 1) < 1e-4 and not scaled
+def _are_whole(values: Tensor) -> bool:
+    return torch.allclose(values, values.round(), rtol=1e-6, atol=0)
+
+
+def _counts_behind(weights: Tensor) -> Tensor:
+    """The counts, if the weights are counts over their total; else the weights."""
+    counts = weights / weights[weights > 0].min()
+    if abs(float(weights.sum()) - 1) > 1e-4 or counts.max() > _MOST_COUNT_BEHIND or not _are_whole(counts):
+        return weights
+    # Sequence weights, one over a count each, may have been scaled to sum to one as well.
+    return weights if _are_whole(counts.max() / counts[counts > 0]) else counts.round()
 
 
 def unit_values(cells: Tensor, column: Column, generator: torch.Generator | None = None) -> Tensor:

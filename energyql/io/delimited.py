@@ -146,6 +146,14 @@ def _parsed(body: str, dialect: _Dialect, width: int, lines_above: int) -> tuple
     return table, lines_above + 1 + np.delete(np.arange(len(table) + len(skipped)), skipped)
 
 
+def _marked_lines(text: str, dialect: _Dialect) -> list[int]:
+    """Those that hold nothing but separators or empty quotes."""
+    if not re.search(rf'[\r\n]["{re.escape(dialect.separator)}]+(?![^\r\n])', text):
+        return []
+    rows = enumerate(dialect.rows(io.StringIO(text, newline="")), 1)
+    return [number for number, row in rows if row and not any(row)]
+
+
 def read_delimited(text: str) -> Table:
     require("pandas", "reading a table")
     if not any(line.strip(f" \r\n{_SEPARATORS}") for line in _first_lines(text)):
@@ -167,4 +175,4 @@ def read_delimited(text: str) -> Table:
     header, first = headers.find_start(rows, width)
     above = lines_read[first]
     cells, numbers = _parsed(text[sum(map(len, lines[:above])) :], dialect, width, above)
-    return headers.as_table(cells, header, numbers, separator)
+    return headers.as_table(cells, header, numbers, separator, _marked_lines(text, dialect))

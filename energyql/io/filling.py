@@ -35,6 +35,19 @@ def in_data_scale(states: np.ndarray, layer: Layer) -> np.ndarray:
     return states.astype(np.int64) if layer.kind.discrete and not (states % 1).any() else states
 
 
+def _widened(values: np.ndarray) -> np.ndarray:
+    """Widening float32 by its bits would add digits that mean nothing."""
+    return values.astype(str).astype(np.float64) if values.dtype == np.float32 else values
+
+
+def with_guesses(present: np.ndarray, guesses: np.ndarray, layer: Layer) -> np.ndarray:
+    """An array's cells, with a guess wherever one is NaN."""
+    missing = np.isnan(present)
+    cells = present.copy()
+    cells[missing] = _widened(guesses[missing])
+    return cells.astype(np.int64) if layer.kind.discrete and not (cells % 1).any() else cells
+
+
 class Gaps:
     """One modelled column of a table, and a guess for each row: a label's position, or a number in the data's scale."""
 
@@ -46,10 +59,7 @@ class Gaps:
         self.cells = columns.cells_of(table, place, layer)
         self.missing = np.isnan(self.cells) | ((self.cells == -1) & layer.categorical)
         self.open = self.missing & (guesses is not None)
-        self.guesses = (self.cells if guesses is None else guesses)[self.open]
-        if self.guesses.dtype == np.float32:
-            # Widening float32 would add digits that mean nothing.
-            self.guesses = self.guesses.astype(str).astype(np.float64)
+        self.guesses = _widened((self.cells if guesses is None else guesses)[self.open])
 
     def _spelled(self, new_values: list[Any]) -> list[Any]:
         """A guess of a state that the column already has is spelled as most of those cells are."""
@@ -107,9 +117,11 @@ class Gaps:
             return [Decimal(guess).quantize(example) for guess in self.guesses.tolist()]
         if isinstance(example, bool | np.bool_):
             return list(self.guesses > (self.layer.range or (0,))[0])
+        if self.original.dtype.kind not in "iu":
+            return self._spelled(self.guesses.tolist())
         # A column of integers stays one, as floats would lose the last digits of long ones.
-        whole = self.original.dtype.kind in "iu"
-        return self._spelled([round(guess) if whole else guess for guess in self.guesses.tolist()])
+        limits = np.iinfo(getattr(self.original.dtype, "numpy_dtype", self.original.dtype))
+        return self._spelled([min(limits.max, max(limits.min, round(guess))) for guess in self.guesses.tolist()])
 
     def as_values(self) -> Any:
         """A pandas series, in the column's own dtype wherever that can hold the guesses."""

@@ -15,6 +15,8 @@ from energyql.language.spec import Layer, Spec
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 _WHITE = 255
 _DEEP_WHITE = 65535
+# Resizing a picture of floats can take it this far past black and white.
+_OVERSHOOT = 0.25
 # Ink that is nowhere darker than this would all but vanish on white.
 _LIGHT_INK = 224
 
@@ -49,22 +51,26 @@ def white_of(pixels: np.ndarray) -> int | None:
     """The level of white: that of eight or sixteen bits, or 1 for floats. Wider numbers may have none."""
     if pixels.dtype.kind == "u":
         return _WHITE if pixels.dtype == np.uint8 else _DEEP_WHITE
-    if np.nanmin(pixels) < 0 or np.nanmax(pixels) > _WHITE:
-        return None
-    return 1 if pixels.dtype.kind == "f" and np.nanmax(pixels) <= 1 else _WHITE
+    low, high = np.nanmin(pixels), np.nanmax(pixels)
+    whites = (1, _WHITE) if pixels.dtype.kind == "f" else (_WHITE,)
+    slack = _OVERSHOOT if pixels.dtype.kind == "f" else 0
+    return next((white for white in whites if -slack * white <= low and high <= (1 + slack) * white), None)
 
 
 def _levels(pixels: np.ndarray, layer: Layer) -> np.ndarray:
     """A layer with a range of its own takes the levels as they are. For any other, black and white go to its ends."""
     white = white_of(pixels)
-    if white is None or layer.range not in (None, (0, _WHITE)):
+    if white is None or (pixels.dtype.kind != "u" and not scales.unit_ends(layer)):
+        return pixels
+    if layer.range not in (None, (0, _WHITE), (0, white)):
+        return pixels
+    pixels = pixels.clip(0, white) if pixels.dtype.kind == "f" else pixels
+    if layer.range == (0, white):
         return pixels
     if white == _DEEP_WHITE and 0 < pixels.max() <= _WHITE:
         fix = f"give layer '{layer.name}' range=[0, {_DEEP_WHITE}], or save them in eight bits"
         raise DataError(f"the pictures have sixteen bits but no level above {_WHITE}, so may be dark or not; {fix}")
-    low, high = layer.range or layer.bounds or ((0, 1) if layer.unit == "binary" else (0, _WHITE))
-    if layer.unit == "spin" and not layer.range:
-        low, high = -1, 1
+    low, high = layer.range or scales.unit_ends(layer) or (0, _WHITE)
     return pixels if (low, high) == (0, white) else pixels / np.float32(white) * (high - low) + low
 
 

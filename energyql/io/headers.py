@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,9 @@ def filled(row: Row) -> int:
 
 
 def is_comment(row: Row) -> bool:
-    return bool(row) and row[0].lstrip().startswith("#")
+    """A row such as `#1,5.3` is data."""
+    first = row[0].lstrip() if row else ""
+    return first.startswith("#") and (first.split()[0] == "#" or not any(map(spelling.amount, row[1:])))
 
 
 def usual_width(rows: list[Row]) -> tuple[int, int]:
@@ -79,6 +82,7 @@ def _is_header(row: Row, below: list[Row]) -> bool:
     names: Row = []
     numbers: list[Row] = []
     recurring: list[bool] = []
+    gaps = 0
     for place, cell in enumerate(map(str.strip, row)):
         column = [other[place].strip() for other in below if not spelling.is_no_number(other[place])]
         numeric = 2 * sum(bool(spelling.amount(other)) for other in column) > len(column)
@@ -89,17 +93,25 @@ def _is_header(row: Row, below: list[Row]) -> bool:
             return True
         elif not spelling.is_no_number(cell):
             recurring.append(cell in column)
+        elif numeric and place:
+            gaps += 1
     # Beside numbers, one label that comes again is proof enough. Among words alone, a name may be a label by chance.
     if any(recurring) and (names or 2 * sum(recurring) > len(recurring)):
+        return False
+    if gaps and not names:
+        # It names no column of numbers, and has missing cells there.
         return False
     is_index = not row[0].strip() and names == [str(number) for number in range(len(row) - 1)]
     return not names or is_index or _numbers_name_columns(names, numbers, bool(recurring))
 
 
-def _is_title(row: Row, most: int) -> bool:
-    """A spreadsheet pads a title to the table's width, but it fills few cells, and none with a number."""
-    above_an_index = filled(row) == most - 1 > 0 and not row[0].strip()
-    return 2 * filled(row) <= most and not above_an_index and not any(map(spelling.amount, row))
+def _is_title(row: Row, below: list[Row], most: int) -> bool:
+    """A spreadsheet pads a title to the table's width. It fills few cells, from the left, and none is like data."""
+    places = [place for place, cell in enumerate(row) if cell.strip()]
+    above_an_index = len(places) == most - 1 > 0 and places[0] == 1
+    recurs = any(row[place] == other[place] for place in places for other in below)
+    sparse = 2 * len(places) <= most and places[0] < max(1, len(row) - 1)
+    return sparse and not (above_an_index or recurs or any(map(spelling.amount, row)))
 
 
 def _header_above(row: Row, body: list[Row], line: int) -> Row | None:
@@ -127,7 +139,9 @@ def find_start(rows: list[Row], width: int) -> Start:
     regular = [number for number, row in enumerate(rows) if len(row) == width and filled(row)]
     regular = list(itertools.dropwhile(lambda number: is_comment(rows[number]), regular)) or regular
     most = max(filled(rows[number]) for number in regular)
-    regular = list(itertools.dropwhile(lambda number: _is_title(rows[number], most), regular))
+    regular = list(
+        itertools.dropwhile(lambda n: _is_title(rows[n], [rows[k] for k in regular if k > n], most), regular)
+    )
     first, *below = regular
     # Files that were joined repeat their header.
     if _is_header(rows[first], [rows[number] for number in below if rows[number] != rows[first]]):
@@ -168,14 +182,23 @@ def _rows_of_data(columns: list[Any], blank: np.ndarray, names: Row | None) -> n
     return kept
 
 
-def as_table(cells: Any, header: Row | None, lines: np.ndarray, separator: str = ",") -> Table:
-    """From an Arrow table of the text below the header, in which null stands for NA without quotes."""
+def as_table(
+    cells: Any, header: Row | None, lines: np.ndarray, separator: str = ",", marked: Sequence[int] = ()
+) -> Table:
+    """From an Arrow table of the text below the header, in which null stands for NA without quotes.
+
+    `marked` has the lines that are empty but for separators or quotes, as pandas writes a row of missing cells.
+    """
     arrow, compute = require("pyarrow", "reading a table"), require("pyarrow.compute", "reading a table")
     written = [column.fill_null("NA") if column.null_count else column for column in cells.columns]
     stripped = list(map(compute.utf8_trim_whitespace, written))
     blank = np.array([compute.binary_length(column).to_numpy() == 0 for column in stripped])
     names = [name.strip() for name in header] if header else list(map(str, range(len(written))))
     rows = _rows_of_data(stripped, blank, names if header else None)
+    hollow = np.isin(lines, marked) & blank.all(0)
+    if len(written) == 1:
+        # No spreadsheet spaces rows out with a pair of quotes.
+        rows |= hollow
     if not rows.any():
         raise DataError("it has a header but no rows")
     used = np.asarray(~blank.all(1))
@@ -194,7 +217,14 @@ def as_table(cells: Any, header: Row | None, lines: np.ndarray, separator: str =
         return arrow.table([columns[place] for place in places], list(map(str, places))).filter(rows)
 
     own_header = header and [header[place] for place in places]
-    text = Text(kept(written), own_header, lines[rows], separator, list(map(places.index, literal)))
+    text = Text(
+        kept(written),
+        own_header,
+        lines[rows],
+        separator,
+        list(map(places.index, literal)),
+        lines[hollow & ~rows].tolist(),
+    )
     table = Table(kept(stripped).to_pandas().set_axis([names[place] for place in places], axis=1), text)
     _refuse_totals(table)
     return table

@@ -10,7 +10,7 @@ from energyql.errors import EnergyQLError
 from energyql.extras import require
 from energyql.io import columns, scales
 from energyql.io.alignments import Alignment
-from energyql.io.filling import Gaps, in_data_scale, typed_labels
+from energyql.io.filling import Gaps, in_data_scale, typed_labels, with_guesses
 from energyql.io.table import Table
 from energyql.language.spec import Spec
 
@@ -27,7 +27,7 @@ class Layers(dict[str, Tensor]):
         order: Sequence[str] = (),
         source: object = None,
     ) -> None:
-        """`data` is what was inferred from: a table, or a function that gives its whole layers.
+        """`data` is what was inferred from: a table, or a function that gives the cells of each layer.
 
         `asked` has the layers that were named, and is None if only some cells were. `order` has the columns as the
         training data had them. `source` is the file that the data came from, which must not be written over.
@@ -73,15 +73,25 @@ class Layers(dict[str, Tensor]):
             layer = self._spec.layers[name]
             guesses = in_data_scale(self.states(name), layer).T if name in self else [None] * layer.size
             pairs = zip(places, guesses, strict=True)
-            found += [Gaps(self.table, place, layer, guess) for place, guess in pairs if place is not None]
+            found += [
+                Gaps(self.table, place, layer, guess)
+                for place, guess in pairs
+                if place is not None and place in self.table.own
+            ]
         return found
 
-    def _columns(self, name: str) -> dict[str, np.ndarray]:
+    def _columns(self, name: str, present: np.ndarray | None) -> dict[str, np.ndarray]:
+        """`present` has the cells that the data gave, which stand as they are."""
         layer = self._spec.layers.get(name)
         if layer is None or (layer.role == "hidden" and self[name].is_floating_point()):
             values = self[name].detach().cpu().reshape(len(self[name]), -1).numpy()
             return {f"{name}_{unit}" if values.shape[1] > 1 else name: cells for unit, cells in enumerate(values.T)}
-        values = in_data_scale(self.states(name), layer)
+        if name in self:
+            values = in_data_scale(self.states(name), layer)
+            values = values if present is None else with_guesses(present, values, layer)
+        else:
+            assert present is not None
+            values = with_guesses(present, present, layer)
         values = typed_labels(layer.labels)[values] if layer.labels else values
         return dict(zip(columns.column_names(layer), values.T, strict=True))
 
@@ -96,15 +106,17 @@ class Layers(dict[str, Tensor]):
     def added_columns(self, probabilities: bool = False) -> dict[str, Any]:
         """Those that the table, if there is one, does not have."""
         places = columns.places(self.table, self._spec, False) if self.table else {}
+        present = self._data() if callable(self._data) else {}
+        # Whole arrays go back into a frame only if the model says what their columns are.
+        named = any(layer.columns or layer.labels for layer in self._spec.layers.values())
+        beside = [n for n in self._spec.observed if named and n in present and n not in self]
+        beside = [name for name in beside if not np.isnan(present[name]).any()]
         added: dict[str, Any] = {}
-        for name in self._shown():
-            own = self._columns(name)
+        for name in [*beside, *self._shown()]:
+            own = self._columns(name, present.get(name))
             pairs = zip(own.items(), places.get(name, [None] * len(own)), strict=True)
             added |= {column: cells for (column, cells), place in pairs if place is None}
-            added |= self._probabilities(name) if probabilities else {}
-        if callable(self._data):
-            observed = Layers(self._data(), self._spec).added_columns()
-            added = {name: cells for name, cells in observed.items() if name not in added} | added
+            added |= self._probabilities(name) if probabilities and name in self else {}
         return {name: added[name] for name in self._order if name in added} | added
 
     def to_frame(self, probabilities: bool = False) -> Any:
@@ -117,7 +129,7 @@ class Layers(dict[str, Tensor]):
         added = pandas.DataFrame(self.added_columns(probabilities))
         if self.table is None:
             return added
-        frame = self.table.frame.copy()
+        frame = self.table.frame.iloc[:, : len(self.table.own)].copy()
         for gaps in self.gaps():
             frame.isetitem(gaps.place, gaps.as_values().array)
         return pandas.concat([frame, added.set_axis(frame.index)], axis=1) if added.shape[1] else frame

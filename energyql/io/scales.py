@@ -40,6 +40,10 @@ class Declared:
     def shape(self) -> tuple[int, ...]:
         return tuple(getattr(self.values, "shape", None) or np.shape(self.values))
 
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.values, "dtype", None)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)
 
@@ -86,7 +90,21 @@ def _clashing_states(layer: Layer) -> list[float]:
 
 def is_coded(layer: Layer) -> bool:
     """Whether its states cannot be told from its levels, as with answers coded 1 and 2. It is then drawn as levels."""
-    return has_two_scales(layer) and not layer.bounds and not is_grey(layer) and bool(_clashing_states(layer))
+    if not has_two_scales(layer) or is_grey(layer):
+        return False
+    (least, most), (low, high) = _ends(layer)
+    return max(least, low) < min(most, high) if layer.bounds else bool(_clashing_states(layer))
+
+
+def _mapped(values: Tensor, source: tuple[float, float], target: tuple[float, float]) -> Tensor:
+    """Ends go exactly to ends."""
+    share = ((values - source[0]) / (source[1] - source[0])).clamp(0, 1)
+    return torch.lerp(share.new_tensor(target[0]), share.new_tensor(target[1]), share)
+
+
+def as_range(states: Tensor, layer: Layer) -> Tensor:
+    """States as levels, in float64."""
+    return _mapped(states.double(), *_ends(layer))
 
 
 def mark_as_result(value: Tensor) -> None:
@@ -103,8 +121,7 @@ def is_result(value: Any) -> bool:
 def drawn_for_users(states: Tensor, layer: Layer) -> Tensor:
     """Draws in a form that means the same when it comes back as data."""
     if is_coded(layer):
-        low, high = _ends(layer)[1]
-        return torch.full_like(states, low).masked_fill(states > 0, high)
+        return as_range(states, layer).to(states.dtype)
     if has_two_scales(layer):
         mark_as_result(states)
     return states
@@ -114,8 +131,9 @@ def drawn_as_states(drawn: Tensor, layer: Layer) -> Tensor:
     """The reverse of `drawn_for_users`. Means, which are never levels, stay as they are."""
     if not is_coded(layer) or is_result(drawn):
         return drawn
-    (least, most), levels = _ends(layer)
-    return torch.full_like(drawn, least).masked_fill(drawn > sum(levels) / 2, most)
+    ends, levels = _ends(layer)
+    states = _mapped(drawn, levels, ends)
+    return states if layer.bounds else states.round()
 
 
 class Evidence(NamedTuple):
@@ -188,7 +206,7 @@ def _either(cells: Cells, layer: Layer, evidence: Evidence) -> Reading:
         if levels_in_training or few:
             return Reading(False, settles=True)
     elif levels_in_training:
-        if few:
+        if few and not _looks_binarised(cells):
             return Reading(False, settles=True)
     elif evidence.only_states and (not few or _looks_binarised(cells)):
         return Reading(True, settles=True)

@@ -67,6 +67,12 @@ def _resembles(word: str, labels: list[str]) -> bool:
     return acronyms or (short and any(list(map(str.isupper, x)) == list(map(str.isupper, word)) for x in twins))
 
 
+def _case_matters(cells: list[str]) -> bool:
+    """As in the genotypes AA, Aa and aa. Longer words in two cases are one label, typed by two people."""
+    groups = collections.Counter(key(cell) for cell in cells if len(cell) <= 2 and cell.isalpha())
+    return any(count > 2 or (count == len(cells) == 2) for word, count in groups.items() if word not in spelling.TRUTHS)
+
+
 class Survey:
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -118,7 +124,7 @@ class Survey:
 
     def kind(self, place: int) -> Kind:
         name = self.table.names[place]
-        if not name:
+        if not name or place not in self.table.own:
             return Kind(left_out="an index")
         if self.table.kind(place) in "mM":
             return Kind(left_out="dates")
@@ -127,13 +133,14 @@ class Survey:
                 raise DataError(f"{self.table.where(place, row)} is infinite or too large; leave a missing cell empty")
             return _of_numbers(name, self.numbers[place])
         counts = self._counts(place)
+        cells = [cell for cell, _ in counts.most_common() if self._is_label(cell, place, counts)]
+        same = str if _case_matters(cells) else key
         # Each label is spelled as most of its cells are.
         spellings: dict[str, str] = {}
         totals: collections.Counter[str] = collections.Counter()
-        for cell, count in counts.most_common():
-            if self._is_label(cell, place, counts):
-                spellings.setdefault(key(cell), cell)
-                totals[key(cell)] += count
+        for cell in cells:
+            spellings.setdefault(same(cell), cell)
+            totals[same(cell)] += counts[cell]
         labels = tuple(spellings[word] for word in sorted(spellings))
         numeric = [bool(spelling.amount(label)) and not _DATE.match(label) for label in labels]
         doubtful = "could" in str(self.troubles.get(place)) and all(numeric)
@@ -147,3 +154,10 @@ class Survey:
             return self._gaps_among_numbers(place)
         labels = set(map(key, kind.labels))
         return collections.Counter({cell: n for cell, n in self._counts(place).items() if key(cell) not in labels})
+
+    def respelled(self, place: int, kind: Kind) -> list[str]:
+        """The cells that are read as a label which is spelled otherwise."""
+        labels = set() if place in self.numbers else set(map(key, kind.labels))
+        return (
+            [cell for cell in self._counts(place) if key(cell) in labels and cell not in kind.labels] if labels else []
+        )

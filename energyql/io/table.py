@@ -29,6 +29,8 @@ class Text:
     separator: str = ","
     # The columns in which NA was in quotes, while a bare NA marked the missing cells of the file.
     literal_na: Collection[int] = ()
+    # The lines that hold separators and no cell.
+    hollow_lines: Sequence[int] = ()
 
 
 def is_frame(data: Any) -> bool:
@@ -58,7 +60,10 @@ class Table:
             frame = frame.collect() if hasattr(frame, "collect") else frame
             self.arrow = frame.to_arrow() if hasattr(frame, "to_arrow") else frame
             frame = _from_arrow(self.arrow)
-        self.frame = frame
+        # The places of the user's columns. Named levels of the index follow them, as a model may ask for one.
+        self.own = range(frame.shape[1])
+        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        self.frame = frame = self.pandas.concat([frame, frame.index.to_frame()[levels]], axis=1) if levels else frame
         # pandas calls a column with no name `Unnamed: 0` when it reads its own index back.
         self.names = [re.sub(r"^Unnamed: \d+$", "", str(name)) for name in frame.columns]
 

@@ -49,6 +49,8 @@ class Column:
     # Under `missing=drop`, for the layer that is 1 where a cell is present: the column that has those cells.
     marks: "Column | None" = None
     reading: scales.Reading = _AS_LEVELS
+    # The user's cells, if `cells` has them already mapped to the unit's scale.
+    given: Cells | None = None
 
     def missing(self, cells: Tensor) -> Tensor:
         return _missing(cells, self.layer)
@@ -159,7 +161,14 @@ def _name_wrong_cell(cells: Cells, layer: Layer, low: float, high: float, whole:
 def _shifted_first(column: Column) -> Column:
     """A range that lies far from zero is mapped in float64, before the cells are rounded to the model's dtype."""
     cells = mapped(column.cells, lambda rows: rows.double() * column.scale + column.shift)
-    return replace(column, cells=cells, scale=1.0, shift=0.0, filler=column.filler * column.scale + column.shift)
+    return replace(
+        column,
+        cells=cells,
+        given=column.cells,
+        scale=1.0,
+        shift=0.0,
+        filler=column.filler * column.scale + column.shift,
+    )
 
 
 @torch.no_grad()
@@ -178,6 +187,9 @@ def checked(cells: Cells, layer: Layer, dtype: torch.dtype, origin: Origin) -> C
 
     largest = torch.finfo(dtype).max
     lowest, highest = max(low, -largest), min(high, largest)
+    if layer.range and max(-low, high) < torch.finfo(torch.float32).max:
+        # In float32, an end such as 0.3 is rounded to just outside itself.
+        lowest, highest = min(lowest, float(np.float32(low))), max(highest, float(np.float32(high)))
     whole = (layer.states is not None and not two_state) or layer.unit in ("poisson", "multinomial")
     signs = layer.unit == "spin" and not layer.range and not only_states
     if found.low < lowest or found.high > highest or (whole and not found.whole) or signs:

@@ -1,5 +1,6 @@
 """Writing samples and posteriors as arrays, tables, sequences or a grid of pictures."""
 
+import contextlib
 import functools
 import json
 import re
@@ -77,7 +78,7 @@ def _inert_column(column: Any, risky: re.Pattern[str]) -> Any:
     text = column.astype(str).str
     suspects = np.flatnonzero(text.match(_FORMULA.pattern, na=False) & ~text.fullmatch(r"-[\d.]+", na=False))
     cells[suspects] = [_inert(cell, risky) for cell in cells[suspects]]
-    return type(column)(cells, dtype=object)
+    return type(column)(cells, column.index, object)
 
 
 def _as_written(result: Layers) -> tuple[Any, list[str] | None]:
@@ -87,10 +88,11 @@ def _as_written(result: Layers) -> tuple[Any, list[str] | None]:
     cells = text.cells.to_pandas()
     for gaps in result.gaps():
         cells.isetitem(gaps.place, gaps.as_text(cells.iloc[:, gaps.place]))
-    if not added:
-        return cells, text.header
-    pandas = result.table.pandas
-    return pandas.concat([cells, pandas.DataFrame(added)], axis=1), [*(text.header or result.table.names), *added]
+    header = [*(text.header or result.table.names), *added] if added else text.header
+    cells = result.table.pandas.concat([cells, result.table.pandas.DataFrame(added)], axis=1) if added else cells
+    # A row with no cell at all may be a record too, so the rows after it must not move up.
+    lines = np.union1d(text.lines, text.hollow_lines)
+    return (cells.astype(object).set_axis(text.lines).reindex(lines) if len(text.hollow_lines) else cells), header
 
 
 def _with_index(frame: Any) -> tuple[Any, list[str]]:
@@ -127,10 +129,10 @@ def _write_parquet(result: Layers, stream: BinaryIO) -> None:
         if gaps.open.any():
             place = table.column_names.index(str(gaps.original.name))
             filled = arrow.array(gaps.as_values())
-            field = table.field(place)
-            if gaps.missing.all() and filled.type != field.type:
-                field = field.with_type(filled.type)
-            table = table.set_column(place, field, filled.cast(field.type))
+            # A column of nulls has no type of its own, and a guess may need more digits than a decimal has.
+            with contextlib.suppress(arrow.ArrowInvalid, arrow.ArrowNotImplementedError):
+                filled = filled.cast(table.field(place).type)
+            table = table.set_column(place, table.field(place).with_type(filled.type), filled)
     for name, cells in result.added_columns().items():
         table = table.append_column(name, arrow.array(cells))
     parquet.write_table(table, stream)
