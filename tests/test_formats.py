@@ -118,6 +118,12 @@ def test_a_first_row_of_data_is_no_header(columns, options, tmp_path):
     assert len(table) == 30 and table.names == list(map(str, range(len(columns))))
 
 
+@pytest.mark.parametrize("first", [SPECIES, [f"s{n}" for n in range(30)]])
+def test_numbers_beside_a_name_are_a_header(first, tmp_path):
+    text = pd.DataFrame(NUMBERS, pd.Index(first, name="sample"), ["4", "5.5", "6"]).to_csv()
+    assert read_data(saved(tmp_path, "t.csv", text)).names == ["sample", "4", "5.5", "6"]
+
+
 @pytest.mark.parametrize(
     ("lines", "column"),
     [

@@ -15,6 +15,7 @@ from energyql.extras import require
 from energyql.io import headers, spelling
 from energyql.io.headers import Row
 from energyql.io.table import Table
+from energyql.io.text_tables import as_table
 
 # In order of preference: a comma is also a decimal mark.
 _SEPARATORS = "\t;|,"
@@ -175,4 +176,4 @@ def read_delimited(text: str) -> Table:
     header, first = headers.find_start(rows, width)
     above = lines_read[first]
     cells, numbers = _parsed(text[sum(map(len, lines[:above])) :], dialect, width, above)
-    return headers.as_table(cells, header, numbers, separator, _marked_lines(text, dialect))
+    return as_table(cells, header, numbers, separator, _marked_lines(text, dialect))

@@ -1,18 +1,14 @@
 """Finding, in the first rows of a file or a sheet, where a table begins and whether it has a header."""
 
 import collections
-import contextlib
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from energyql.errors import DataError
-from energyql.extras import require
 from energyql.io import spelling
-from energyql.io.table import Table, Text
 
 Row = list[str]
 
@@ -21,7 +17,6 @@ SURVEYED_ROWS = 200
 _FEWEST_TO_COMPARE = 5
 # A row of data is hardly ever 0, 1, 2, 3, ... by chance.
 _SURELY_COUNTING = 4
-_TOTALS = ("total", "totals", "grand total", "sum", "all", "gesamt", "summe")
 
 
 class Start(NamedTuple):
@@ -77,11 +72,20 @@ def _numbers_name_columns(names: Row, columns: list[Row], beside_a_name: bool) -
     return bool(in_order and (beside_a_name or len(names) > 1) and np.mean(far) > 0.5)
 
 
+def _stands_out(cell: str, column: Row) -> bool:
+    """Whether a word is unlike those below it, which all come again, or all have a digit."""
+    if len(column) < _FEWEST_TO_COMPARE or cell in column:
+        return False
+    numbered = [bool(re.search(r"\d", word)) for word in (cell, *column)]
+    return min(collections.Counter(column).values()) > 1 or (all(numbered[1:]) and not numbered[0])
+
+
 def _is_header(row: Row, below: list[Row]) -> bool:
     """A row of data is like the rows below it: numbers above numbers, and labels that come again."""
     names: Row = []
     numbers: list[Row] = []
     recurring: list[bool] = []
+    odd_one_out = False
     gaps = 0
     for place, cell in enumerate(map(str.strip, row)):
         column = [other[place].strip() for other in below if not spelling.is_no_number(other[place])]
@@ -93,6 +97,7 @@ def _is_header(row: Row, below: list[Row]) -> bool:
             return True
         elif not spelling.is_no_number(cell):
             recurring.append(cell in column)
+            odd_one_out |= _stands_out(cell, column)
         elif numeric and place:
             gaps += 1
     # Beside numbers, one label that comes again is proof enough. Among words alone, a name may be a label by chance.
@@ -102,7 +107,9 @@ def _is_header(row: Row, below: list[Row]) -> bool:
         # It names no column of numbers, and has missing cells there.
         return False
     is_index = not row[0].strip() and names == [str(number) for number in range(len(row) - 1)]
-    return not names or is_index or _numbers_name_columns(names, numbers, bool(recurring))
+    # Numbers that name columns, such as doses, come in order.
+    in_order = len(names) > 1 and bool((np.diff(list(map(_value, names))) > 0).all())
+    return not names or is_index or (odd_one_out and in_order) or _numbers_name_columns(names, numbers, bool(recurring))
 
 
 def _is_title(row: Row, below: list[Row], most: int) -> bool:
@@ -139,9 +146,8 @@ def find_start(rows: list[Row], width: int) -> Start:
     regular = [number for number, row in enumerate(rows) if len(row) == width and filled(row)]
     regular = list(itertools.dropwhile(lambda number: is_comment(rows[number]), regular)) or regular
     most = max(filled(rows[number]) for number in regular)
-    regular = list(
-        itertools.dropwhile(lambda n: _is_title(rows[n], [rows[k] for k in regular if k > n], most), regular)
-    )
+    while _is_title(rows[regular[0]], [rows[number] for number in regular[1:]], most):
+        regular.pop(0)
     first, *below = regular
     # Files that were joined repeat their header.
     if _is_header(rows[first], [rows[number] for number in below if rows[number] != rows[first]]):
@@ -151,80 +157,3 @@ def find_start(rows: list[Row], width: int) -> Start:
     above = [number for number in range(first) if filled(rows[number])]
     body = [rows[number] for number in regular]
     return Start(_header_above(rows[above[-1]], body, above[-1] + 1) if above else None, first)
-
-
-def _refuse_totals(table: Table) -> None:
-    """A last row that adds up the others would be learned as a huge outlier."""
-    word = next(filter(None, table.frame.iloc[-1]), "")
-    if spelling.key(word).rstrip(":") not in _TOTALS or (table.frame.to_numpy() == word).sum() > 1:
-        return
-    for place in range(len(table.names)):
-        with contextlib.suppress(DataError):
-            *others, last = table.numbers(place)
-            if len(others) > 1 and last and np.isclose(np.nansum(others), last, rtol=1e-3):
-                break
-    else:
-        return
-    assert table.text
-    raise DataError(f"line {table.text.lines[-1]} holds the totals of the rows above it; delete it")
-
-
-def _rows_of_data(columns: list[Any], blank: np.ndarray, names: Row | None) -> np.ndarray:
-    """False at empty rows, and where files that were joined repeat their header."""
-    compute = require("pyarrow.compute", "reading a table")
-    kept = np.asarray(~blank.all(0))
-    if names and len(names) > 1 and not all(map(spelling.amount, filter(None, names))):
-        repeats = kept.copy()
-        for column, name in zip(columns, names, strict=True):
-            if repeats.any():
-                repeats &= compute.equal(column, name).to_numpy()
-        kept &= ~repeats
-    return kept
-
-
-def as_table(
-    cells: Any, header: Row | None, lines: np.ndarray, separator: str = ",", marked: Sequence[int] = ()
-) -> Table:
-    """From an Arrow table of the text below the header, in which null stands for NA without quotes.
-
-    `marked` has the lines that are empty but for separators or quotes, as pandas writes a row of missing cells.
-    """
-    arrow, compute = require("pyarrow", "reading a table"), require("pyarrow.compute", "reading a table")
-    written = [column.fill_null("NA") if column.null_count else column for column in cells.columns]
-    stripped = list(map(compute.utf8_trim_whitespace, written))
-    blank = np.array([compute.binary_length(column).to_numpy() == 0 for column in stripped])
-    names = [name.strip() for name in header] if header else list(map(str, range(len(written))))
-    rows = _rows_of_data(stripped, blank, names if header else None)
-    hollow = np.isin(lines, marked) & blank.all(0)
-    if len(written) == 1:
-        # No spreadsheet spaces rows out with a pair of quotes.
-        rows |= hollow
-    if not rows.any():
-        raise DataError("it has a header but no rows")
-    used = np.asarray(~blank.all(1))
-    # Columns without a header are known by their places, so only the empty ones at the end can go.
-    used = used | np.array(list(map(bool, names))) if header else np.logical_or.accumulate(used[::-1])[::-1]
-    places = np.flatnonzero(used).tolist()
-    names[0] = names[0].removeprefix("# ")
-
-    # Where a bare NA marks the missing cells, as in R's files, one in quotes is a label.
-    has_bare_na = any(column.null_count for column in cells.columns)
-    literal = [place for place in places if has_bare_na and compute.any(compute.equal(cells[place], "NA")).as_py()]
-    for place in literal:
-        stripped[place] = compute.utf8_trim_whitespace(cells[place].fill_null(""))
-
-    def kept(columns: list[Any]) -> Any:
-        return arrow.table([columns[place] for place in places], list(map(str, places))).filter(rows)
-
-    own_header = header and [header[place] for place in places]
-    text = Text(
-        kept(written),
-        own_header,
-        lines[rows],
-        separator,
-        list(map(places.index, literal)),
-        lines[hollow & ~rows].tolist(),
-    )
-    table = Table(kept(stripped).to_pandas().set_axis([names[place] for place in places], axis=1), text)
-    _refuse_totals(table)
-    return table

@@ -14,6 +14,7 @@ from energyql.errors import DataError, suggest
 from energyql.extras import require
 from energyql.io import headers, spelling
 from energyql.io.table import Table
+from energyql.io.text_tables import as_table
 
 SUFFIXES = (".xlsx", ".xlsm")
 
@@ -74,4 +75,4 @@ def read_sheet(path: Path, name: str) -> Table:
     rows = [row + [""] * (width - len(row)) for row in rows]
     header, first = headers.find_start(rows[: headers.SURVEYED_ROWS], width)
     cells = arrow.table({str(n): arrow.array([row[n] for row in rows[first:]], arrow.string()) for n in range(width)})
-    return headers.as_table(cells, header, np.arange(first, len(rows)) + 1)
+    return as_table(cells, header, np.arange(first, len(rows)) + 1)

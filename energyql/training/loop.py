@@ -257,7 +257,7 @@ class Loop:
         before, cost_before, slight = at.knobs, self._cost(), _SLIGHT * (1 + abs(now.valid))
         # Small random weights lie near a saddle, which the score leaves only after a flat stretch.
         fresh = self.task.untrained and not (watch.pretrained or at.last) and at.update < _PATIENCE
-        flat = -10 * slight < gain < slight and now.train > (at.best or now).train - 3 * slight
+        flat = -10 * slight < gain < slight and -3 * slight < now.train - (at.best or now).train < 10 * slight
         at.waiting = at.waiting and fresh and flat
         at.knobs = before if at.last or at.waiting else self._adapted(watch, now, kept)
         if kept:
