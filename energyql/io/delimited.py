@@ -157,10 +157,11 @@ def _marked_lines(text: str, dialect: _Dialect) -> list[int]:
 
 def read_delimited(text: str) -> Table:
     require("pandas", "reading a table")
-    if not any(line.strip(f" \r\n{_SEPARATORS}") for line in _first_lines(text)):
+    opening = _first_lines(text)
+    if not any(line.strip(f" \r\n{_SEPARATORS}") for line in opening):
         raise DataError("it is empty")
     try:
-        separator = _separator(_first_lines(text))
+        separator = _separator(opening)
         text, dialect = _with_quoting(*((_spaces_as_tabs(text), "\t") if separator == " " else (text, separator)))
         lines = _first_lines(text)
         reader = dialect.rows(lines)

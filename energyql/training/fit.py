@@ -149,7 +149,9 @@ class Run:
         return {"settings": self.settings, "dtype": str(self.base.like.dtype), "digests": digests, **sizes}
 
     def is_same(self, request: Mapping[str, Any]) -> bool:
-        own = self.request | {"sampled_digest": self.data.sampled_digest()}
+        own = dict(self.request)
+        if "sampled_digest" in request:
+            own["sampled_digest"] = self.data.sampled_digest()
         return all(own[key] == value for key, value in request.items())
 
     def resume_if_same(self, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:

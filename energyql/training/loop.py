@@ -55,7 +55,7 @@ class Loop:
     ) -> None:
         self.task, self.at, self.budget, self.watch, self.fixed_rate = task, at, budget, watch, fixed_rate
         task.group.follow(task.params.values())
-        self.whole, self.best = task.whole, under("best", kept)
+        self.best = under("best", kept)
         self.judge = watch and Judge(task, at, budget, watch, under("independent", kept))
         self._good = under("good", kept) or self._snapshot()
         self.layout, self._steppers = task.energy.structure.layout(task.energy.spec.modelled), dict[str, Stepper]()
@@ -67,7 +67,7 @@ class Loop:
 
     @property
     def epoch(self) -> float:
-        return self.at.update * self.task.batch_size / len(self.whole)
+        return self.at.update * self.task.batch_size / len(self.task.whole)
 
     @property
     def stepper(self) -> Stepper:
@@ -214,7 +214,7 @@ class Loop:
         return now
 
     def _fall_back(self) -> None:
-        self.task.set_params(independent_params(self.task, self.whole))
+        self.task.set_params(independent_params(self.task, self.task.whole))
         self.task.store = {}
         self._record(event="no better than independent marginals on held-out rows, so set to those")
         warnings.warn(_FELL_BACK, stacklevel=2)
@@ -282,11 +282,11 @@ class Loop:
 
     def run(self, after_chunk: Callable[[], bool], per_epoch: bool) -> bool:
         """Whether `after_chunk` stopped the run, by returning True. With `per_epoch`, chunks end where epochs do."""
-        at, watch, size, rows = self.at, self.watch, self.task.batch_size, len(self.whole)
+        at, watch, size, rows = self.at, self.watch, self.task.batch_size, len(self.task.whole)
         if self.judge and at.best is None and (not at.last or self.judge.watch.pretrained):
             self._score_the_start(self.judge)
         while not at.done:
-            self.task.data = self.whole if not watch or (at.last and at.takes_back) else watch.train
+            self.task.data = self.task.whole if not watch or (at.last and at.takes_back) else watch.train
             spent = self.budget.progress(at.update, at.seconds) >= at.start + at.length * (1 - 1e-9)
             if spent or self.task.store.get(CONVERGED):
                 self._end_cycle()
